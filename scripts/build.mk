@@ -21,7 +21,7 @@ CHOSEN_HOST_TESTS  := $(call chosen,$(TEST_PROGRAMS))
 CHOSEN_GUEST_TESTS := $(call chosen,$(GUEST_TESTS))
 product_for = $(if $(filter $(SYSTEM_TESTS) $(GUEST_PRODUCT_TESTS),$(1)),all)
 run_tests = $(if $(strip $(1)),,$(error no test program matches T=$(T))) \
-            @GUEST_BUILD=$(BUILD) tests/run $(if $(HAVE_CUDA),$(addprefix --double ,$(dir $(CUDA_DOUBLE))), \
+            @BUILD=$(BUILD) tests/run $(if $(HAVE_CUDA),$(addprefix --double ,$(dir $(CUDA_DOUBLE))), \
                 --skip "the CUDA double" "no CUDA Toolkit in $(CUDA_HOME)") $(2) $(1)
 
 check: $(CHOSEN_HOST_TESTS) $(call product_for,$(CHOSEN_HOST_TESTS)) $(CUDA_DOUBLE)

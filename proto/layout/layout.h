@@ -1,0 +1,73 @@
+/* A layout says where in a region each byte of a copy's stream lies. The struct is also the format on rings
+ * and on the wire. */
+#pragma once
+
+#include "proto/basics.h"
+#include "proto/cause.h"
+
+#define LAYOUT_ENTRIES_MAX (4U << 20)
+#define EXTENT_BYTES_MAX (16 * 1024 + 256) /* an encoded extent of one chunk, see extent_fit */
+
+enum layout_kind {
+    LAYOUT_PAGES = 1, /* words: count offsets of pages of unit bytes */
+    LAYOUT_LIST = 2,  /* words: count pairs of an offset and the stream position at which that piece ends */
+};
+
+struct layout {
+    uint32_t kind;
+    uint32_t count;
+    uint64_t start; /* the stream position of the first entry; not 0 in a slice of a longer layout */
+    uint64_t unit;
+    uint64_t words[];
+};
+
+/* The bytes from a stream position on. Without a layout they are contiguous, and position is their offset. */
+struct extent {
+    const struct layout *layout;
+    uint64_t position;
+};
+
+static inline struct extent extent_after(struct extent extent, uint64_t bytes)
+{
+    return (struct extent){extent.layout, extent.position + bytes};
+}
+
+static inline size_t layout_bytes(enum layout_kind kind, size_t count)
+{
+    return sizeof(struct layout) + count * (kind == LAYOUT_LIST ? 2 : 1) * sizeof(uint64_t);
+}
+
+/* An encoded extent is its 64-bit position, then its layout if it has one; 8-byte aligned, and a multiple of 8
+ * long. extent_fit tells how many of size bytes an encoding of EXTENT_BYTES_MAX can describe. */
+uint64_t extent_fit(struct extent extent, uint64_t size);
+size_t extent_encode(void *out, struct extent extent, uint64_t size);
+/* Checks an untrusted encoding, in private memory, of size bytes in a region of limit bytes. The extent
+ * points into it. */
+enum cause extent_decode(const void *encoded, size_t length, uint64_t size, uint64_t limit,
+                         struct extent *extent);
+enum cause extent_check(struct extent extent, uint64_t size, uint64_t limit);
+
+/* Whether two checked extents share a byte, their regions starting at these addresses. Returns CAUSE_OVERLAP,
+ * CAUSE_NO_MEMORY or CAUSE_NONE. */
+enum cause extents_overlap(uint64_t base_a, struct extent a, uint64_t base_b, struct extent b, uint64_t size);
+
+/* Walks a checked extent piece by piece, merging adjacent ones. It is a value: copy it to look ahead. */
+struct cursor {
+    const struct layout *layout;
+    uint64_t offset; /* of the next byte, in the region */
+    uint64_t run;    /* contiguous bytes from there, as far as they are known */
+    uint64_t left;   /* of the whole walk */
+    uint32_t entry;  /* the next to be read */
+};
+
+void cursor_start(struct cursor *cursor, struct extent extent, uint64_t size);
+/* Returns the length of the next piece, at most limit, or 0 at the end. */
+uint64_t cursor_next(struct cursor *cursor, uint64_t limit, uint64_t *offset);
+void cursor_skip(struct cursor *cursor, uint64_t bytes);
+
+/* Copies size bytes on the CPU and advances the cursors. With streaming, stores bypass the cache, which pays
+ * when the whole copy is far larger than it. */
+void cursor_copy(void *dst_base, struct cursor *dst, const void *src_base, struct cursor *src, uint64_t size,
+                 bool streaming);
+void cursor_gather(void *packed, const void *src_base, struct cursor *src, uint64_t size);
+void cursor_scatter(void *dst_base, struct cursor *dst, const void *packed, uint64_t size, bool streaming);

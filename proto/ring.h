@@ -1,0 +1,98 @@
+/* The request rings: one sealed memfd that the library makes, and keeps across the daemon's restarts.
+ *
+ * A request lives in the slot that its id names from submission until it is retired, so the library can
+ * submit it again to a restarted daemon. The two rings carry only ids, and are too long to fill: a slot has at
+ * most one submission, one cancellation and a stale cancellation of its predecessor in them.
+ *
+ * Submit: fill requests[slot], put the id in submissions[], exchange submitted (seq_cst), and if
+ * daemon_asleep is set, clear it and write to the doorbell. Complete: the daemon fills results[slot], puts the
+ * id in completions[], exchanges completed (seq_cst), and then wakes sleepers and armed queues. */
+#pragma once
+
+#include <stdalign.h>
+
+#include "proto/basics.h"
+
+#define RING_SLOTS 8192U
+#define RING_SUBMISSIONS (4 * RING_SLOTS)
+#define RING_QUEUES 64U
+#define RING_HANDLES_MAX (1U << 20) /* handles are 1 to this; the library keeps them dense */
+#define RING_CANCEL (1ULL << 63)    /* on an id in submissions[] */
+
+static inline uint32_t ring_slot(uint64_t id)
+{
+    return (uint32_t)(id % RING_SLOTS);
+}
+
+enum ring_op {
+    RING_COPY = 1,
+    RING_ATOMIC,      /* only the word fields */
+    RING_WATCH,       /* src */
+    RING_CLOSE_LEASE, /* lease */
+};
+
+enum {
+    RING_OPTIONS = 1, /* the second cache line is filled in; without this flag it counts as zero */
+    RING_QUIET = 2,   /* success does not wake the queue's descriptor */
+};
+
+struct ring_request {
+    uint64_t id;
+    uint8_t op;
+    uint8_t flags;
+    uint8_t priority; /* enum priority */
+    uint8_t queue;
+    uint32_t reserved;
+    uint32_t dst, src; /* handles */
+    uint64_t size;
+    /* A contiguous side has layout_bytes 0, and `at` is its offset in the region. Otherwise `at` is where an
+     * encoded extent of layout_bytes lies in the arena, a second memfd that the daemon reads with pread. */
+    uint64_t dst_at, src_at;
+    uint32_t dst_layout_bytes, src_layout_bytes;
+    uint64_t reserved2;
+
+    uint64_t deadline; /* CLOCK_MONOTONIC, or 0 */
+    uint64_t lease;
+    uint16_t require_channels, avoid_channels;
+    uint32_t word_handle; /* the word: a copy's signal, or the atomic's */
+    uint64_t word_offset, word_operand, word_expected;
+    uint32_t word_kind; /* enum atomic_kind */
+    uint32_t reserved3[3];
+};
+
+enum { RING_OUTCOME_UNKNOWN = 1 };
+
+struct ring_result {
+    int32_t status; /* 0 or a negative errno */
+    uint16_t cause;
+    uint8_t flags;
+    uint8_t reserved;
+    uint32_t path; /* 4 bits a hop, the first lowest: 1 + the number of its channel's bit */
+    uint32_t reserved2;
+    uint64_t value; /* a copy's bytes, or an atomic's previous value */
+    uint64_t started, finished;
+};
+
+struct rings {
+    /* Written by the library. */
+    alignas(64) uint32_t submitted;
+    /* Control messages sent on this connection, counted before each is sent. A request with a handle that the
+     * daemon does not know yet waits until it has read as many. */
+    uint32_t messages_sent;
+
+    /* Written by the daemon. Also a futex, woken when sleepers is set. */
+    alignas(64) uint32_t completed;
+
+    /* Set by the side that sleeps, and cleared by the side that wakes it. Both look again after setting. */
+    alignas(64) uint32_t daemon_asleep;
+    uint32_t sleepers;
+    uint64_t armed_queues; /* a bit a queue: send a byte to its socket when one of its requests ends */
+
+    alignas(4096) uint64_t submissions[RING_SUBMISSIONS];
+    uint64_t completions[RING_SLOTS];
+    struct ring_request requests[RING_SLOTS];
+    struct ring_result results[RING_SLOTS];
+};
+
+_Static_assert(sizeof(struct ring_request) == 128 && offsetof(struct ring_request, deadline) == 64, "format");
+_Static_assert(sizeof(struct ring_result) == 40, "format");

@@ -1,0 +1,19 @@
+# tests/vm/NAME_test.c becomes vm_NAME_test: the prefix tells tests/run to start it in a guest.
+VERBS_SHIM          := $(BUILD)/tests/verbs_shim.so
+GUEST_TESTS         := $(patsubst tests/vm/%.c,$(BUILD)/tests/vm_%,$(wildcard tests/vm/*_test.c))
+GUEST_RIG_TESTS     := $(BUILD)/tests/vm_shim_test $(BUILD)/tests/vm_rails_pair_test
+GUEST_PRODUCT_TESTS := $(filter-out $(GUEST_RIG_TESTS),$(GUEST_TESTS))
+VERBS_SHIM_OBJECTS  := $(call objects,$(wildcard tests/vm/shim/*.c))
+
+# The shim is preloaded into whatever a test starts, sanitized or not.
+$(VERBS_SHIM) $(VERBS_SHIM_OBJECTS): private SANITIZER_FLAGS :=
+$(VERBS_SHIM): $(VERBS_SHIM_OBJECTS)
+	$(call link,-shared -libverbs -ldl)
+
+$(GUEST_PRODUCT_TESTS): $(BUILD)/tests/vm_%: $(BUILD)/obj/tests/vm/%.o $(SYSTEM_TEST_INPUTS)
+	$(call link,$(SYSTEM_TEST_LDLIBS) -lcrypto -libverbs -lrdmacm)
+
+$(GUEST_RIG_TESTS): $(BUILD)/tests/vm_%: $(BUILD)/obj/tests/vm/%.o
+	$(call link,$(TEST_LDLIBS) -libverbs -lrdmacm)
+
+$(BUILD)/tests/vm_shim_test: $(call objects,tests/vm/loopback.c)

@@ -34,6 +34,7 @@ void message_free(struct message *message);
 struct message_reader {
     struct message_header header;
     uint8_t *bytes;
+    size_t capacity;
     size_t received; /* header included */
     int *fds;
     size_t fd_count;

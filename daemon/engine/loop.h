@@ -1,0 +1,79 @@
+/* The engine thread's loop. Its callbacks run on that thread; anybody who holds the lock may set them up. */
+#pragma once
+
+#include <pthread.h>
+
+#include "daemon/base/tasks.h"
+
+struct node;
+
+/* A descriptor. ready may be called when there is nothing to do. */
+struct watch {
+    int fd;
+    void (*ready)(struct watch *watch, uint32_t events);
+};
+
+/* Something looked at every turn while it is busy. After a short while without progress it is asked to arm a
+ * wake-up, normally a watch that activates it again, and is then left alone. poll may deactivate or free its
+ * own poller, and any other. */
+struct poller {
+    struct list link;
+    bool (*poll)(struct poller *poller); /* returns whether it made progress */
+    bool (*arm)(struct poller *poller);  /* returns false, to be polled on, if work came in meanwhile */
+    uint64_t busy_at;
+};
+
+struct timer {
+    uint64_t when;
+    size_t place; /* in the heap, from 1; 0 if not set */
+    void (*fire)(struct timer *timer);
+};
+
+/* Something that waits for a rare event: a link coming up, a grant resolved, a gate falling quiet. Whoever
+ * causes one calls engine_changed, and every waiter then checks its own condition. A waiter is taken off the
+ * list before its check, which calls engine_wait again if it has to. */
+struct waiter {
+    struct list link;
+    void (*check)(struct waiter *waiter);
+};
+
+struct engine {
+    pthread_t thread;
+    int epoll, wake_fd;
+    bool asleep, changed, quit;
+    bool gave_news; /* to another process, which may be waiting for this core */
+    uint64_t busy_at, sleep_until;
+    struct watch **watches; /* by descriptor, since an event can outlive its watch */
+    size_t watch_capacity;
+    struct list pollers, waiters, finished_ops, deferred;
+    struct timer **timers;
+    size_t timer_count, timer_capacity;
+    struct list spare_transfers, spare_chunks;
+    size_t spare_transfer_count, spare_chunk_count;
+};
+
+int engine_open(struct node *node);
+int engine_start(struct node *node);
+void engine_stop(struct node *node); /* without the lock */
+void engine_close(struct node *node);
+void engine_wake_if_needed(struct node *node);
+
+/* Starts watching for epoll events, or changes them. */
+int engine_watch(struct node *node, struct watch *watch, uint32_t events);
+void engine_unwatch(struct node *node, struct watch *watch);
+
+void poller_init(struct poller *poller, bool (*poll)(struct poller *), bool (*arm)(struct poller *));
+void poller_activate(struct node *node, struct poller *poller);
+void poller_deactivate(struct poller *poller);
+
+/* Runs the task at the end of the turn, so that what the turn has queued goes out in one batch. */
+void engine_defer(struct node *node, struct task *task);
+
+/* A zeroed timer with fire set is ready for use. Setting it again moves it. */
+void timer_set(struct node *node, struct timer *timer, uint64_t when);
+void timer_clear(struct node *node, struct timer *timer);
+
+void waiter_init(struct waiter *waiter, void (*check)(struct waiter *));
+void engine_wait(struct node *node, struct waiter *waiter);
+void waiter_cancel(struct waiter *waiter);
+void engine_changed(struct node *node);

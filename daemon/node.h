@@ -1,0 +1,75 @@
+/* One daemon's state.
+ *
+ * Three kinds of thread run it: the engine moves data, the control thread serves sockets through libevent, and
+ * workers do what is slow. One lock guards all state, and every function in the daemon expects it to be held
+ * unless its comment says otherwise. The engine hands it over between turns; the control thread takes it only
+ * to act on a message that it has already read and parsed, and does no I/O, pinning or cryptography under it.
+ * libevent's objects belong to the control thread alone: others reach it through control_post. */
+#pragma once
+
+#include <pthread.h>
+
+#include "daemon/base/tasks.h"
+#include "daemon/engine/loop.h"
+#include "proto/token.h"
+
+#define RAILS_MAX 16
+
+struct options {
+    const char *socket;
+    const char *listen, *advertise, *key_file; /* NULL if not given */
+    uint64_t peer_timeout;                     /* ns within which a silent peer is reported */
+    uint64_t restart_wait;                     /* ns that others wait for this daemon's successor */
+    uint64_t staging_bytes;
+    bool verbs;
+};
+
+#define COUNTERS(X)                                                                                          \
+    X(requests) X(failed_requests) X(staged_bytes) X(retries) X(fences) X(atomics) X(repeated_atomics)       \
+    X(tcp_bytes_sent) X(tcp_bytes_received) X(tcp_zero_copy_bytes) X(verbs_bytes_written)                    \
+    X(verbs_bytes_read) X(verbs_posts) X(verbs_work_requests) X(verbs_inline) X(verbs_flushes)               \
+    X(memcpy_bytes) X(gpu_bytes) X(library_bytes)
+
+/* Byte counters count payload only. */
+struct counters {
+#define DECLARE_COUNTER(name) uint64_t name;
+    COUNTERS(DECLARE_COUNTER)
+#undef DECLARE_COUNTER
+};
+
+struct node {
+    pthread_mutex_t lock;
+    unsigned contenders; /* threads that wait for the lock, to whom the engine gives way */
+    uint64_t now;        /* the clock when the lock was taken */
+
+    struct options options;
+    struct counters counters;
+    uint64_t started;
+    bool stopping;
+
+    /* Set by peers_open. */
+    struct node_id id;
+    uint64_t cluster;
+    char listen[ADDRESS_MAX], advertise[ADDRESS_MAX]; /* empty without --listen */
+
+    struct event_base *events;
+    struct mailbox mailbox;
+    struct workers workers;
+    struct engine engine;
+
+    struct list clients, links, transfers;
+    unsigned rail_count; /* set by verbs_open, and fixed from then on */
+
+    struct control *control;
+    struct registry *registry;
+    struct staging *pool;
+    struct memcpy_channel *memcpy;
+    struct trace *trace;
+    struct peers *peers;
+    struct verbs *verbs;
+    struct agent *agent;
+};
+
+/* For every thread but the engine. Unlocking wakes the engine if it has been given work. */
+void node_lock(struct node *node);
+void node_unlock(struct node *node);

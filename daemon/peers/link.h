@@ -1,0 +1,88 @@
+/* A link is all that this daemon shares with one peer: a control connection over TLS, and lanes.
+ *
+ * A session lasts for as long as both sides remember each other. It survives the loss of any connection, the
+ * control connection included, and ends when the peer is lost, restarts, or has itself given the session up. */
+#pragma once
+
+#include "daemon/remote/lane.h"
+#include "daemon/remote/ledger.h"
+
+enum link_state {
+    LINK_DOWN,       /* no session, and nobody is trying */
+    LINK_CONNECTING, /* no session yet; also while waiting for a peer that restarts */
+    LINK_UP,         /* a session */
+};
+
+struct link_rail {
+    bool paired;
+    uint8_t remote_rail;
+    struct lane lanes[PRIORITY_COUNT];
+};
+
+struct link {
+    struct node *node;
+    struct list in_node;
+    struct node_id id;
+    char address[ADDRESS_MAX];
+
+    enum link_state state;
+    struct failure failure; /* the latest */
+    uint64_t session;       /* random, the same on both sides; 0 unless LINK_UP */
+    bool dialer;            /* we dialled the control connection, so we dial the lanes */
+    bool probing;           /* the rails are not paired yet, so work waits */
+    bool fenced;            /* the peer owes a Drained, and gets no data connection until then */
+    uint64_t restart_until; /* the peer has said that it stops, and to wait until then for its successor */
+
+    struct lane tcp[PRIORITY_COUNT];
+    struct link_rail *rails; /* node->rail_count of them, by our rail */
+
+    struct ledger ledger;
+    struct link_control *control; /* daemon/peers' own */
+    struct pairing *pairing;      /* the verbs channel's own */
+};
+
+/* On the control thread, before the engine starts and after it has stopped. Opening sets the node's identity
+ * and, with --listen, reads the key and listens. */
+int peers_open(struct node *node, struct failure *failure);
+void peers_close(struct node *node);
+
+/* Finds or makes the link, without connecting. Returns NULL when there are too many. Links that are down, and
+ * whose ledger is unused, may be freed whenever the lock is dropped or another link is made. */
+struct link *link_get(struct node *node, const struct node_id *id, const char *address);
+/* On any thread: if the link is down, dial. That ends in ledger_connected or in ledger_end. */
+void link_connect(struct link *link);
+/* On any thread. Without a control connection the message is dropped; see ledger_connected. */
+void link_send(struct link *link, const Peer__Message *message);
+/* On any thread: a lane has lost its connection, or may have one again since the link is no longer fenced. */
+void link_lane_down(struct lane *lane);
+/* Breaks every lane. */
+void link_break_lanes(struct link *link, const char *why);
+
+/* Binds a data connection to a session. The dialer sends one, and the acceptor answers with its own. It fits
+ * rdma_cm's private data. */
+struct ticket {
+    uint64_t session;
+    uint64_t serial; /* rises, so that a ticket cannot be replayed; an answer repeats it */
+    uint8_t version, channel, priority, dialer_rail, acceptor_rail, is_answer;
+    uint8_t reserved[2];
+    uint8_t mac[16];
+};
+
+/* Fills in session, version and mac, and for a ticket that is no answer the serial. */
+void ticket_sign(struct link *link, struct ticket *ticket);
+/* Returns the lane that a dialer's ticket asks for, or NULL if it is forged, replayed, out of range, of no
+ * session, or its link is fenced. */
+struct lane *ticket_admit(struct node *node, const struct ticket *ticket);
+bool ticket_answers(struct link *link, const struct ticket *answer, const struct ticket *sent);
+
+/* Dials HOST:PORT afresh and times a round trip. done is called once, on the control thread, never from
+ * within; channels is what the two daemons have in common. It leaves any link to that peer undisturbed. */
+struct ping {
+    void (*done)(struct ping *ping);
+    struct failure failure;
+    struct node_id node;
+    uint64_t round_trip;
+    unsigned channels;
+};
+
+void peers_ping(struct node *node, const char *address, struct ping *ping);

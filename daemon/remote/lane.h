@@ -1,0 +1,70 @@
+/* A lane is a link's place for one data connection: one for each channel, rail and priority. It outlives its
+ * connections, and keeps the calls that are under way in both directions. */
+#pragma once
+
+#include "daemon/engine/op.h"
+#include "proto/wire.h"
+
+struct connection;
+
+/* None of them breaks the lane or finishes an op from within: a failure shows at the end of the turn. */
+struct connection_ops {
+    /* Queues a frame of frame->length bytes. */
+    void (*send)(struct connection *connection, const struct frame *frame);
+    /* Takes an OP_WRITE or OP_READ, and ends it with lane_finish once the bytes are visible. */
+    void (*start)(struct connection *connection, struct op *op);
+    /* On any thread. On return the connection touches no memory and no op, and the peer can reach no memory
+     * through it. The lane finishes the ops. */
+    void (*destroy)(struct connection *connection);
+};
+
+struct connection {
+    const struct connection_ops *ops;
+    struct lane *lane;
+};
+
+/* A growing table from small numbers to pointers. */
+struct id_table {
+    void **entries;
+    uint32_t *free_ids;
+    uint32_t capacity, free_count;
+};
+
+struct lane {
+    struct link *link;
+    uint8_t channel, rail, priority;
+    struct connection *connection; /* or NULL */
+    bool up;
+    uint32_t generation;    /* counts connections */
+    uint64_t down_since;    /* when it last stopped being up */
+    uint64_t ticket_serial; /* the latest accepted, see link.h */
+    bool lost_writes;       /* it broke with writes under way, and has not come up since */
+
+    struct list ops;     /* ours, on the connection */
+    struct list backlog; /* ours, beyond WIRE_CALLS_MAX */
+    struct id_table calls, windows;
+};
+
+void lane_init(struct lane *lane, struct link *link, unsigned channel, unsigned rail, unsigned priority);
+/* Breaks the connection that the lane has, and gives it this one. That must happen before the peer can reach
+ * memory through it, and before the peer is told that it is accepted. Not on a fenced link. */
+void lane_attach(struct lane *lane, struct connection *connection);
+/* Both sides have attached the connection, so its predecessor is fenced and work can go on. */
+void lane_set_up(struct lane *lane);
+/* Destroys the connection, if any; its ops end with CAUSE_RETRY. Then calls link_lane_down. */
+void lane_break(struct lane *lane, const char *why);
+
+/* For connections. lane_receive takes a whole frame, 8-byte aligned, of a length between the header's and
+ * FRAME_LENGTH_MAX; not WRITE, READ or DATA. If it returns false, the peer broke the protocol: break the lane. */
+bool lane_receive(struct lane *lane, const struct frame *frame);
+void lane_finish(struct op *op, enum cause cause);
+struct op *lane_find_call(const struct lane *lane, uint32_t call);
+/* Writes an op's frame_target, and its extent where the type has one; out has FRAME_LENGTH_MAX bytes. */
+void lane_encode_call(const struct op *op, struct frame_target *out);
+/* Where the NIC finds this offset of an op's remote place. Returns how many bytes follow under that key. */
+uint64_t lane_remote_key(const struct op *op, uint64_t offset, uint64_t *address, uint32_t *rkey);
+
+/* For the engine. */
+void lane_start(struct node *node, struct op *op);
+void lane_drop_window(struct lane *lane, struct window *window);
+void lane_answer(struct lane *lane, uint32_t call, enum cause cause);

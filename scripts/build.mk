@@ -1,5 +1,5 @@
 # The commands that people type. This file is included last, so it sees every folder's variables.
-.PHONY: test check check-all demo run-demo lint
+.PHONY: test check check-all demo lint
 
 # These install first and build in a second make, which then sees the new packages.
 JOBS   ?= $(shell nproc)
@@ -17,16 +17,29 @@ demo:
 
 # T=word keeps the programs whose name contains the word; T="one two" takes either.
 chosen = $(if $(T),$(sort $(foreach p,$(1),$(foreach w,$(T),$(if $(findstring $(w),$(notdir $(p))),$(p))))),$(1))
-CHOSEN_HOST_TESTS  := $(call chosen,$(TEST_PROGRAMS))
-CHOSEN_GUEST_TESTS := $(call chosen,$(GUEST_TESTS))
-product_for = $(if $(filter $(SYSTEM_TESTS) $(GUEST_PRODUCT_TESTS),$(1)),all)
-run_tests = $(if $(strip $(1)),,$(error no test program matches T=$(T))) \
-            @BUILD=$(BUILD) tests/run $(if $(HAVE_CUDA),$(addprefix --double ,$(dir $(CUDA_DOUBLE))), \
-                --skip "the CUDA double" "no CUDA Toolkit in $(CUDA_HOME)") $(2) $(1)
+HOST_CHOICE := $(call chosen,$(TEST_PROGRAMS))
+FULL_CHOICE := $(call chosen,$(TEST_PROGRAMS) $(GUEST_TESTS))
 
-check: $(CHOSEN_HOST_TESTS) $(call product_for,$(CHOSEN_HOST_TESTS)) $(CUDA_DOUBLE)
-	$(call run_tests,$(CHOSEN_HOST_TESTS))
+# Of the programs in $(1): what they need built, and the command that runs them.
+double_for = $(if $(filter-out $(UNIT_TESTS) $(GUEST_RIG_TESTS),$(1)),$(CUDA_DOUBLE))
+shim_for   = $(if $(filter $(GUEST_TESTS),$(1)),$(VERBS_SHIM))
+needs_of   = $(1) $(call double_for,$(1)) $(call shim_for,$(1)) \
+             $(if $(filter $(SYSTEM_TESTS) $(GUEST_PRODUCT_TESTS),$(1)),all)
+run_tests  = $(if $(strip $(1)),,$(error no test program matches T=$(T)))BUILD=$(BUILD) tests/run \
+             $(addprefix --double ,$(dir $(call double_for,$(1)))) $(addprefix --shim ,$(call shim_for,$(1))) \
+             $(if $(HAVE_CUDA),,--skip "the CUDA double" "no CUDA Toolkit in $(CUDA_HOME)") $(1)
 
-check-all: $(CHOSEN_HOST_TESTS) $(CHOSEN_GUEST_TESTS) $(CUDA_DOUBLE) $(VERBS_SHIM) \
-           $(call product_for,$(CHOSEN_HOST_TESTS) $(CHOSEN_GUEST_TESTS))
-	$(call run_tests,$(CHOSEN_HOST_TESTS) $(CHOSEN_GUEST_TESTS),$(addprefix --shim ,$(VERBS_SHIM)))
+check: $(call needs_of,$(HOST_CHOICE))
+	@$(call run_tests,$(HOST_CHOICE))
+
+check-all: $(call needs_of,$(FULL_CHOICE))
+	@$(call run_tests,$(FULL_CHOICE))
+
+lint: JOBS = 2
+lint:
+	@scripts/install-deps build test lint
+	@$(MAKE) $(SUBMAKE_FLAGS) --keep-going --output-sync=target lint-all
+
+ifneq ($(filter lint-% %.tidy,$(MAKECMDGOALS)),)
+include scripts/lint.mk
+endif

@@ -5,13 +5,19 @@
 #include "tests/vm/shim/shim.h"
 
 #include <stdlib.h>
-#include <utlist.h>
 
 static bool is_flush(const struct ibv_send_wr *request)
 {
     bool sends = request->opcode == IBV_WR_RDMA_WRITE || request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM ||
                  request->opcode == IBV_WR_SEND || request->opcode == IBV_WR_SEND_WITH_IMM;
     return sends && (request->send_flags & (IBV_SEND_FENCE | IBV_SEND_INLINE)) == IBV_SEND_FENCE;
+}
+
+static void forget(struct unflushed **link)
+{
+    struct unflushed *owed = *link;
+    *link = owed->next;
+    free(owed);
 }
 
 void flush_note_post(struct pair *pair, const struct ibv_send_wr *request, uint64_t position)
@@ -22,15 +28,14 @@ void flush_note_post(struct pair *pair, const struct ibv_send_wr *request, uint6
         const struct region *region = region_of_key(pair->qp->pd, request->sg_list[i].lkey);
         if (!region || !region->dmabuf_view || !request->sg_list[i].length)
             continue;
-        struct unflushed *owed;
-        LL_SEARCH_SCALAR(pair->unflushed, owed, region, region);
-        if (owed && is_flush(request)) {
-            LL_DELETE(pair->unflushed, owed);
-            free(owed);
-        } else if (!owed && !is_flush(request)) {
-            owed = must_allocate(1, sizeof *owed);
-            *owed = (struct unflushed){.region = region, .first_read = position};
-            LL_PREPEND(pair->unflushed, owed);
+        struct unflushed **link = &pair->unflushed;
+        while (*link && (*link)->region != region)
+            link = &(*link)->next;
+        if (*link && is_flush(request)) {
+            forget(link);
+        } else if (!*link && !is_flush(request)) {
+            *link = must_allocate(1, sizeof **link);
+            **link = (struct unflushed){.region = region, .first_read = position};
         }
     }
 }
@@ -59,7 +64,6 @@ void flush_settle(struct pair *pair, const struct region *region)
         }
         if (is_due(pair, owed))
             violation("an RDMA READ into GPU memory completed, and no fenced request flushed that region");
-        *link = owed->next;
-        free(owed);
+        forget(link);
     }
 }

@@ -106,8 +106,11 @@ bool cuda_driver_in_process(void)
     void *library = dlopen(LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
     if (!library)
         return false;
+    PFN_cuDeviceGetCount_v2000 get_count = dlsym(library, "cuDeviceGetCount");
+    int count;
+    bool initialised = get_count && get_count(&count) == CUDA_SUCCESS;
     dlclose(library);
-    return true;
+    return initialised;
 }
 
 const char *cuda_error_name(CUresult result)

@@ -76,6 +76,7 @@
     X(cuMemcpyHtoDAsync, 3020)                                                                               \
     X(cuMemcpyDtoHAsync, 3020)                                                                               \
     X(cuMemcpyDtoDAsync, 3020)                                                                               \
+    X(cuMemcpyPeerAsync, 4000)                                                                               \
     X(cuMemcpy2DAsync, 3020)                                                                                 \
     X(cuMemsetD8, 3020)                                                                                      \
     X(cuMemsetD8Async, 3020)                                                                                 \
@@ -129,7 +130,8 @@ const struct cuda_driver *cuda_driver(void);
 /* Why cuda_driver() returns NULL, with the remedy; NULL if it does not. */
 const char *cuda_driver_problem(void);
 
-/* Whether something has loaded libcuda already. If not, no pointer here is a GPU's. Loads nothing. */
+/* Whether something has loaded and initialised CUDA already. If not, no pointer here is a GPU's. It does
+ * neither itself, since initialising would cost a program its right to fork. */
 bool cuda_driver_in_process(void);
 
 /* As "CUDA_ERROR_INVALID_VALUE". Never NULL. */

@@ -1,0 +1,33 @@
+/* What the library knows of a range of GPU memory. Private to this folder. */
+#pragma once
+
+#include "gpu-agent/driver.h"
+#include "gpu-agent/gpu.h"
+
+enum memory_kind {
+    MEMORY_PLAIN, /* cuMemAlloc */
+    MEMORY_VMM,   /* cuMemCreate, in one chunk or many */
+    MEMORY_MANAGED,
+    MEMORY_POOL,
+};
+
+struct gpu_memory {
+    const struct cuda_driver *cuda;
+    enum memory_kind kind;
+    CUdeviceptr address;
+    size_t size;
+    size_t allocated; /* by gpu_alloc, or 0 */
+    int ordinal;
+    CUdevice device;
+    CUcontext context;
+    bool retained;   /* context is the primary one, and this holds a reference to it */
+    CUstream stream; /* the stager's, from its first copy on: here it cannot outlive its context */
+};
+
+/* Describes memory in the context, or with NULL in the device's primary one. On success that context is
+ * current, until memory_leave. */
+int memory_begin(int ordinal, CUcontext context, struct gpu_memory **memory, struct failure *failure);
+CUresult memory_enter(const struct gpu_memory *memory);
+void memory_leave(const struct gpu_memory *memory);
+bool memory_device_has(const struct gpu_memory *memory, CUdevice_attribute attribute);
+void memory_make_copies_synchronous(const struct gpu_memory *memory);

@@ -1,0 +1,82 @@
+/* The staged way for GPU memory: the owner's own context copies to and from a host buffer. */
+#include <stdlib.h>
+
+#include "gpu-agent/memory.h"
+#include "gpu-agent/pieces.h"
+
+struct gpu_stager {
+    void *buffer;
+    size_t size;
+    bool tried_pinning;
+    struct gpu_memory *pinned; /* holds the context that pinned the buffer, or NULL */
+};
+
+struct gpu_stager *gpu_stager_new(void *buffer, size_t size)
+{
+    struct gpu_stager *stager = malloc(sizeof(*stager));
+    if (stager)
+        *stager = (struct gpu_stager){.buffer = buffer, .size = size};
+    return stager;
+}
+
+void gpu_stager_free(struct gpu_stager *stager)
+{
+    if (!stager)
+        return;
+    if (stager->pinned && !memory_enter(stager->pinned)) {
+        stager->pinned->cuda->cuMemHostUnregister(stager->buffer);
+        memory_leave(stager->pinned);
+    }
+    gpu_memory_free(stager->pinned);
+    free(stager);
+}
+
+/* Pinning ends with its context, and only a primary one can be kept alive. None is created for this: copies
+ * through a buffer that is not pinned are slower, but as right. */
+static void pin(struct gpu_stager *stager, const struct gpu_memory *memory)
+{
+    const struct cuda_driver *cuda = memory->cuda;
+    struct gpu_memory *holder;
+    struct failure ignored;
+    unsigned flags;
+    int active = 0;
+    stager->tried_pinning = true;
+    if (cuda->cuDevicePrimaryCtxGetState(memory->device, &flags, &active) || !active ||
+        memory_begin(memory->ordinal, NULL, &holder, &ignored))
+        return;
+    CUresult result = cuda->cuMemHostRegister(stager->buffer, stager->size, CU_MEMHOSTREGISTER_PORTABLE);
+    memory_leave(holder);
+    if (result)
+        gpu_memory_free(holder);
+    else
+        stager->pinned = holder;
+}
+
+static CUresult copy_and_wait(struct gpu_memory *memory, struct copy_side *dst, struct copy_side *src,
+                              uint64_t size)
+{
+    const struct cuda_driver *cuda = memory->cuda;
+    CUresult result =
+        memory->stream ? CUDA_SUCCESS : cuda->cuStreamCreate(&memory->stream, CU_STREAM_NON_BLOCKING);
+    if (result)
+        return result;
+    result = pieces_copy(cuda, dst, src, size, memory->stream);
+    CUresult waited = cuda->cuStreamSynchronize(memory->stream); /* also for the part before a failure */
+    return result ? result : waited;
+}
+
+enum cause gpu_stager_copy(struct gpu_stager *stager, struct gpu_memory *memory, struct extent extent,
+                           void *packed, uint64_t size, bool to_gpu)
+{
+    struct copy_side gpu = {.base = memory->address}, host = {.base = (uintptr_t)packed};
+    cursor_start(&gpu.cursor, extent, size);
+    cursor_start(&host.cursor, (struct extent){0}, size);
+    if (!stager->tried_pinning)
+        pin(stager, memory);
+    if (memory_enter(memory))
+        return CAUSE_STAGED_FAILED;
+    CUresult result =
+        to_gpu ? copy_and_wait(memory, &gpu, &host, size) : copy_and_wait(memory, &host, &gpu, size);
+    memory_leave(memory);
+    return result ? CAUSE_STAGED_FAILED : CAUSE_NONE;
+}

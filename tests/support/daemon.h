@@ -19,10 +19,9 @@ struct daemon_options {
 struct daemon {
     pid_t pid;
     const char *socket;
-    const char *address;     /* HOST:PORT where it listens, kept across restarts; NULL if local */
-    struct process *process; /* the latest */
+    const char *address; /* HOST:PORT where it listens, kept across restarts; NULL if local */
+    struct process *process;
     struct daemon_options options;
-    uint64_t mark;
 };
 
 /* Returns once it serves. The options may be NULL. The cleanup stops it as daemon_stop does.

@@ -24,6 +24,8 @@ struct process *process_start(const char *const *argv, const char *const *enviro
 /* The same, and gives it fd as its descriptor number as_fd. */
 struct process *process_start_with(const char *const *argv, const char *const *environment, int fd,
                                    int as_fd);
+/* Runs an ended process anew, with the same log. */
+void process_start_again(struct process *process, const char *const *argv, const char *const *environment);
 bool process_has_ended(struct process *process);
 /* Returns the status. */
 int process_wait(struct process *process);

@@ -11,3 +11,6 @@ char *file_text(const char *path);
 
 /* Relative to this executable's folder, as in beside_program("../bin/gpurdmad"). */
 const char *beside_program(const char *relative);
+
+/* For a program that ends without exit(). */
+void scratch_remove(void);

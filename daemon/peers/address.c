@@ -1,0 +1,120 @@
+#include "daemon/peers/address.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define DIGITS "0123456789"
+#define NAME_CHARACTERS DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-_"
+
+static int parse_port(const char *text)
+{
+    size_t length = strlen(text);
+    if (length == 0 || length > 5 || strspn(text, DIGITS) != length)
+        return -EINVAL;
+    long port = strtol(text, NULL, 10);
+    return port <= UINT16_MAX ? (int)port : -EINVAL;
+}
+
+int address_parse(const char *text, struct address *address)
+{
+    const char *colon = strrchr(text, ':');
+    int port = colon ? parse_port(colon + 1) : -EINVAL;
+    if (port < 0)
+        return port;
+
+    size_t length = colon - text;
+    if (length == 0 || (length == 1 && text[0] == '*')) {
+        *address = (struct address){.host = "*", .port = port};
+        return 0;
+    }
+    bool bracketed = length > 2 && text[0] == '[' && colon[-1] == ']';
+    if (bracketed) {
+        text++;
+        length -= 2;
+    }
+    if (length >= ADDRESS_HOST_MAX || strspn(text, bracketed ? NAME_CHARACTERS ":%" : NAME_CHARACTERS) != length)
+        return -EINVAL;
+    *address = (struct address){.port = port};
+    memcpy(address->host, text, length);
+    return 0;
+}
+
+void address_format(const struct address *address, char text[ADDRESS_MAX])
+{
+    if (strchr(address->host, ':'))
+        snprintf(text, ADDRESS_MAX, "[%s]:%u", address->host, address->port);
+    else
+        snprintf(text, ADDRESS_MAX, "%s:%u", address->host, address->port);
+}
+
+bool address_is_wildcard(const struct address *address)
+{
+    struct endpoints endpoints;
+    if (address_resolve(address, true, &endpoints) != 0)
+        return false;
+    const union endpoint *first = &endpoints.at[0];
+    return first->any.sa_family == AF_INET ? first->v4.sin_addr.s_addr == INADDR_ANY
+                                           : IN6_IS_ADDR_UNSPECIFIED(&first->v6.sin6_addr);
+}
+
+static void add_endpoint(struct endpoints *endpoints, const struct addrinfo *info)
+{
+    if (endpoints->count == ENDPOINTS_MAX || (info->ai_family != AF_INET && info->ai_family != AF_INET6))
+        return;
+    for (unsigned i = 0; i < endpoints->count; i++)
+        if (memcmp(&endpoints->at[i].any, info->ai_addr, info->ai_addrlen) == 0)
+            return;
+    memcpy(&endpoints->at[endpoints->count++], info->ai_addr, info->ai_addrlen);
+}
+
+int address_resolve(const struct address *address, bool numeric_only, struct endpoints *endpoints)
+{
+    struct addrinfo hints = {
+        .ai_flags = AI_PASSIVE | AI_NUMERICSERV | (numeric_only ? AI_NUMERICHOST : 0),
+        .ai_socktype = SOCK_STREAM,
+    };
+    char port[8];
+    snprintf(port, sizeof(port), "%u", address->port);
+    struct addrinfo *infos;
+    int error = getaddrinfo(strcmp(address->host, "*") == 0 ? NULL : address->host, port, &hints, &infos);
+    if (error)
+        return error;
+
+    struct endpoints found = {0};
+    for (const struct addrinfo *info = infos; info; info = info->ai_next)
+        add_endpoint(&found, info);
+    freeaddrinfo(infos);
+    if (found.count == 0)
+        return EAI_NONAME;
+    *endpoints = found;
+    return 0;
+}
+
+socklen_t endpoint_size(const union endpoint *endpoint)
+{
+    return endpoint->any.sa_family == AF_INET ? sizeof(endpoint->v4) : sizeof(endpoint->v6);
+}
+
+uint16_t endpoint_port(const union endpoint *endpoint)
+{
+    return ntohs(endpoint->any.sa_family == AF_INET ? endpoint->v4.sin_port : endpoint->v6.sin6_port);
+}
+
+void endpoint_set_port(union endpoint *endpoint, uint16_t port)
+{
+    if (endpoint->any.sa_family == AF_INET)
+        endpoint->v4.sin_port = htons(port);
+    else
+        endpoint->v6.sin6_port = htons(port);
+}
+
+void endpoint_format(const union endpoint *endpoint, char text[ADDRESS_MAX])
+{
+    struct address address = {.host = "?", .port = endpoint_port(endpoint)};
+    getnameinfo(&endpoint->any, endpoint_size(endpoint), address.host, sizeof(address.host), NULL, 0,
+                NI_NUMERICHOST);
+    address_format(&address, text);
+}

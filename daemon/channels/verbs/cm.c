@@ -1,0 +1,236 @@
+/* Dialling and accepting through rdma_cm, on the control thread. Its calls are made without the lock, so the
+ * connection may have been destroyed whenever the lock is taken again. */
+#include "daemon/base/log.h"
+#include "daemon/channels/verbs/connection.h"
+#include "daemon/channels/verbs/pairing.h"
+
+#include <errno.h>
+#include <string.h>
+
+#define RESOLVE_TIMEOUT_MS 2000
+#define READ_DEPTH_MAX 16
+#define RETRIES 7
+#define ACK_TIMEOUT 16 /* 4.096 us times 2 to this power: 268 ms */
+#define REQUEST_BITS_MIN 6
+
+/* What outlives an event's acknowledgement. */
+struct cm_event {
+    enum rdma_cm_event_type type;
+    struct rdma_cm_id *id;
+    struct greeting greeting; /* zeroed if it brought none */
+    uint8_t responder_resources, initiator_depth;
+};
+
+static void fail(struct verbs_connection *connection, const char *why)
+{
+    node_lock(connection->node);
+    connection_lose(connection, why);
+    node_unlock(connection->node);
+}
+
+static void fail_call(struct verbs_connection *connection, const char *call)
+{
+    log_debug("rail %s: %s: %s", connection->rail->name, call, strerror(errno));
+    fail(connection, "rdma_cm cannot connect");
+}
+
+static bool is_sound(const struct greeting *greeting)
+{
+    return greeting->ticket.channel == CHANNEL_VERBS && greeting->receives >= QUEUE_DEPTH_MIN &&
+           greeting->request_bits >= REQUEST_BITS_MIN;
+}
+
+/* Makes the queues and completes our greeting. Returns whether the connection may go on. */
+static bool prepare(struct verbs_connection *connection)
+{
+    struct queues *queues = &connection->queues;
+    struct greeting *ours = &connection->ours;
+    struct failure failure;
+    if (queues_make(queues, connection->rail->device, connection->id, connection, &failure)) {
+        log_warning("cannot connect on rail %s: %s", connection->rail->name, failure.text);
+        fail(connection, "there is no queue pair");
+        return false;
+    }
+    ours->scratch = (uintptr_t)queues->pinned->scratch;
+    ours->scratch_key = queues->mr->rkey;
+    ours->receives = queues->receives;
+    ours->request_bits = MIN(31 - __builtin_clz(connection->rail->max_message), REQUEST_BITS_MAX);
+    /* Where the option is unknown, the path's own timeout serves. */
+    rdma_set_option(connection->id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &(uint8_t){ACK_TIMEOUT}, 1);
+
+    node_lock(connection->node);
+    bool wanted = !connection->destroyed;
+    if (wanted) {
+        connection->qp = connection->id->qp;
+        ticket_sign(connection->base.lane->link, &ours->ticket);
+    }
+    node_unlock(connection->node);
+    return wanted;
+}
+
+/* Credits see to it that a receive is always posted, so there are no RNR retries. */
+static struct rdma_conn_param parameters(const struct verbs_connection *connection, int reads_in,
+                                         int reads_out)
+{
+    const struct ibv_device_attr *limits = &connection->rail->device->limits;
+    return (struct rdma_conn_param){.private_data = &connection->ours,
+                                    .private_data_len = sizeof(connection->ours),
+                                    .responder_resources = MIN(reads_in, limits->max_qp_rd_atom),
+                                    .initiator_depth = MIN(reads_out, limits->max_qp_init_rd_atom),
+                                    .retry_count = RETRIES};
+}
+
+static void resolve_address(struct task *task)
+{
+    struct verbs_connection *connection = container_of(task, struct verbs_connection, dial);
+    struct node *node = connection->node;
+    node_unlock(node);
+    if (rdma_create_id(node->verbs->cm, &connection->id, connection, RDMA_PS_TCP))
+        fail_call(connection, "rdma_create_id");
+    else if (rdma_resolve_addr(connection->id, (struct sockaddr *)&connection->source,
+                               (struct sockaddr *)&connection->target, RESOLVE_TIMEOUT_MS))
+        fail_call(connection, "rdma_resolve_addr");
+    node_lock(node);
+}
+
+void connection_dial(struct lane *lane, unsigned remote_rail, const struct sockaddr *source,
+                     const struct sockaddr_storage *target)
+{
+    struct verbs_connection *connection = connection_attach(lane);
+    if (!connection)
+        return;
+    connection->ours.ticket = (struct ticket){.channel = CHANNEL_VERBS,
+                                              .priority = lane->priority,
+                                              .dialer_rail = lane->rail,
+                                              .acceptor_rail = remote_rail};
+    if (source->sa_family == AF_INET) {
+        struct sockaddr_in any_port = *(const struct sockaddr_in *)source;
+        any_port.sin_port = 0;
+        memcpy(&connection->source, &any_port, sizeof(any_port));
+    } else {
+        struct sockaddr_in6 any_port = *(const struct sockaddr_in6 *)source;
+        any_port.sin6_port = 0;
+        memcpy(&connection->source, &any_port, sizeof(any_port));
+    }
+    connection->target = *target;
+    task_init(&connection->dial, resolve_address);
+    control_post(connection->node, &connection->dial);
+}
+
+static void address_resolved(struct verbs_connection *connection)
+{
+    if (rail_of(connection->node, connection->id) != connection->ours.ticket.dialer_rail)
+        fail(connection, "the route leaves by another rail");
+    else if (rdma_resolve_route(connection->id, RESOLVE_TIMEOUT_MS))
+        fail_call(connection, "rdma_resolve_route");
+}
+
+static void route_resolved(struct verbs_connection *connection)
+{
+    struct rdma_conn_param offer = parameters(connection, READ_DEPTH_MAX, READ_DEPTH_MAX);
+    if (prepare(connection) && rdma_connect(connection->id, &offer))
+        fail_call(connection, "rdma_connect");
+}
+
+static struct verbs_connection *admit(struct node *node, const struct cm_event *event)
+{
+    const struct ticket *ticket = &event->greeting.ticket;
+    if (!is_sound(&event->greeting) || rail_of(node, event->id) != ticket->acceptor_rail)
+        return NULL;
+    struct lane *lane = ticket_admit(node, ticket);
+    if (!lane || !pairing_admit(lane, ticket->dialer_rail))
+        return NULL;
+    struct verbs_connection *connection = connection_attach(lane);
+    if (!connection)
+        return NULL;
+    connection->id = event->id;
+    connection->id->context = connection;
+    connection->theirs = event->greeting;
+    connection->ours.ticket = *ticket;
+    connection->ours.ticket.is_answer = true;
+    return connection;
+}
+
+static void requested(struct node *node, const struct cm_event *event)
+{
+    node_lock(node);
+    struct verbs_connection *connection = admit(node, event);
+    node_unlock(node);
+    if (!connection) {
+        rdma_reject(event->id, NULL, 0);
+        rdma_destroy_id(event->id);
+        return;
+    }
+    /* The event gives the dialer's read depths as this side sees them. */
+    struct rdma_conn_param answer =
+        parameters(connection, event->responder_resources, event->initiator_depth);
+    if (prepare(connection) && rdma_accept(connection->id, &answer))
+        fail_call(connection, "rdma_accept");
+}
+
+static void established(struct verbs_connection *connection, const struct greeting *greeting)
+{
+    struct link *link = connection->base.lane->link;
+    bool dialled = !connection->ours.ticket.is_answer;
+    if (dialled) {
+        if (!is_sound(greeting) || !ticket_answers(link, &greeting->ticket, &connection->ours.ticket)) {
+            connection_break(connection, "the answer is not the peer's", NULL);
+            return;
+        }
+        connection->theirs = *greeting;
+    }
+    connection_establish(connection, dialled);
+    pairing_review_soon(link);
+}
+
+static void take_outcome(struct verbs_connection *connection, const struct cm_event *event)
+{
+    if (connection->destroyed || connection->lost)
+        return;
+    if (event->type == RDMA_CM_EVENT_ESTABLISHED) {
+        established(connection, &event->greeting);
+    } else if (event->type == RDMA_CM_EVENT_REJECTED) {
+        pairing_refused(connection->base.lane);
+        connection_lose(connection, "the peer refused the connection");
+    } else if (event->type == RDMA_CM_EVENT_DISCONNECTED) {
+        connection_lose(connection, "the peer closed the connection");
+    } else {
+        connection_lose(connection, rdma_event_str(event->type));
+    }
+}
+
+static void dispatch(struct node *node, const struct cm_event *event)
+{
+    struct verbs_connection *connection = event->id->context;
+    if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
+        requested(node, event);
+    } else if (!connection) {
+        log_warning("a rail's listener got %s", rdma_event_str(event->type));
+    } else if (event->type == RDMA_CM_EVENT_ADDR_RESOLVED) {
+        address_resolved(connection);
+    } else if (event->type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
+        route_resolved(connection);
+    } else {
+        node_lock(node);
+        take_outcome(connection, event);
+        node_unlock(node);
+    }
+}
+
+void cm_on_event(int fd, short events, void *argument)
+{
+    (void)fd, (void)events;
+    struct node *node = argument;
+    struct rdma_cm_event *raw;
+    if (rdma_get_cm_event(node->verbs->cm, &raw))
+        return;
+    const struct rdma_conn_param *peer = &raw->param.conn;
+    struct cm_event event = {.type = raw->event,
+                             .id = raw->id,
+                             .responder_resources = peer->responder_resources,
+                             .initiator_depth = peer->initiator_depth};
+    if (peer->private_data && peer->private_data_len >= sizeof(event.greeting))
+        memcpy(&event.greeting, peer->private_data, sizeof(event.greeting));
+    rdma_ack_cm_event(raw);
+    dispatch(node, &event);
+}

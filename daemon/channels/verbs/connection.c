@@ -1,0 +1,197 @@
+/* A connection's life, from being attached to being torn down, and its heartbeats. */
+#include "daemon/channels/verbs/connection.h"
+
+#include "daemon/base/log.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+
+#define CONNECT_TIME_MIN (2 * SECOND)
+
+static struct verbs_connection *connection_of(struct connection *base)
+{
+    return container_of(base, struct verbs_connection, base);
+}
+
+static void send_frame(struct connection *base, const struct frame *frame)
+{
+    struct verbs_connection *connection = connection_of(base);
+    if (!buffer_append(&connection->stream.out, frame, frame->length))
+        connection_lose(connection, "out of memory");
+    engine_defer(connection->node, &connection->turn_end);
+}
+
+static void start_op(struct connection *base, struct op *op)
+{
+    struct verbs_connection *connection = connection_of(base);
+    list_append(&connection->send.waiting, &op->link);
+    engine_defer(connection->node, &connection->turn_end);
+}
+
+/* A queue pair in error takes no packet, and rdma_cm cannot bring it back. Destroying it also waits for a
+ * packet that is being placed, but is safe only once rdma_cm has done with it, which on iWARP is later. */
+static void stop_qp(struct verbs_connection *connection)
+{
+    if (!connection->qp)
+        return;
+    int error = ibv_modify_qp(connection->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+    if (connection->established && (error || connection->rail->transport != TRANSPORT_IWARP))
+        rdma_destroy_qp(connection->id);
+    else if (error)
+        log_warning("rail %s cannot stop a queue pair: %s", connection->rail->name, strerror(error));
+    connection->qp = NULL;
+}
+
+static void destroy(struct connection *base)
+{
+    struct verbs_connection *connection = connection_of(base);
+    struct node *node = connection->node;
+    stop_qp(connection);
+    connection->destroyed = true;
+    if (connection->watch.fd >= 0)
+        engine_unwatch(node, &connection->watch);
+    poller_deactivate(&connection->poller);
+    timer_clear(node, &connection->pulse);
+    task_cancel(&connection->turn_end);
+    task_cancel(&connection->dial);
+    control_post(node, &connection->teardown);
+}
+
+static const struct connection_ops verbs_ops = {send_frame, start_op, destroy};
+
+/* Needs no lock, once the connection is off the list. */
+static void connection_free(struct verbs_connection *connection)
+{
+    if (connection->id) {
+        if (connection->established)
+            rdma_disconnect(connection->id);
+        queues_free(&connection->queues, connection->id);
+        rdma_destroy_id(connection->id);
+    }
+    buffer_free(&connection->stream.out);
+    buffer_free(&connection->stream.in);
+    free(connection);
+}
+
+static void tear_down(struct task *task)
+{
+    struct verbs_connection *connection = container_of(task, struct verbs_connection, teardown);
+    struct node *node = connection->node;
+    list_remove(&connection->in_verbs);
+    node_unlock(node);
+    connection_free(connection);
+    node_lock(node);
+}
+
+void connections_close(struct verbs *verbs)
+{
+    struct verbs_connection *connection;
+    while ((connection = list_pop(&verbs->connections, struct verbs_connection, in_verbs))) {
+        connection_break(connection, "the daemon stops", NULL);
+        task_cancel(&connection->teardown);
+        connection_free(connection);
+    }
+}
+
+void connection_break(struct verbs_connection *connection, const char *why, struct op *culprit)
+{
+    if (connection->destroyed)
+        return;
+    if (culprit) {
+        log_error("rail %s cannot carry a transfer with %s: %s", connection->rail->name,
+                  connection->base.lane->link->address, why);
+        stop_qp(connection);
+        list_remove(&culprit->link);
+        lane_finish(culprit, CAUSE_NIC_FAILED);
+    }
+    lane_break(connection->base.lane, why);
+}
+
+void connection_lose(struct verbs_connection *connection, const char *why)
+{
+    if (connection->destroyed || connection->lost)
+        return;
+    connection->lost = why;
+    engine_defer(connection->node, &connection->turn_end);
+}
+
+static void end_turn(struct task *task)
+{
+    struct verbs_connection *connection = container_of(task, struct verbs_connection, turn_end);
+    if (connection->lost) {
+        completions_drain(connection);
+        connection_break(connection, connection->lost, NULL);
+    } else if (connection->may_post) {
+        connection_post(connection);
+    }
+}
+
+/* Returns why the connection is given up, or NULL. */
+static const char *check_pulse(struct verbs_connection *connection)
+{
+    struct node *node = connection->node;
+    struct send_queue *send = &connection->send;
+    uint64_t timeout = node->options.peer_timeout;
+    if (!connection->may_post)
+        return node->now >= connection->created + MAX(timeout / 2, CONNECT_TIME_MIN) ? "connecting timed out"
+                                                                                     : NULL;
+    if (send->posted != send->freed)
+        return node->now >= send->progress_at + timeout / 10 * 8 ? "the rail is silent" : NULL;
+    send->wants_heartbeat = true;
+    engine_defer(node, &connection->turn_end);
+    return NULL;
+}
+
+static void on_pulse(struct timer *timer)
+{
+    struct verbs_connection *connection = container_of(timer, struct verbs_connection, pulse);
+    struct node *node = connection->node;
+    timer_set(node, timer, node->now + node->options.peer_timeout / 10);
+    /* This daemon may be the one that has stood still. */
+    completions_drain(connection);
+    const char *why = connection->destroyed ? NULL : check_pulse(connection);
+    if (why)
+        connection_break(connection, why, NULL);
+}
+
+struct verbs_connection *connection_attach(struct lane *lane)
+{
+    struct node *node = lane->link->node;
+    struct verbs_connection *connection = calloc(1, sizeof(*connection));
+    if (!connection)
+        return NULL;
+    connection->base = (struct connection){&verbs_ops, lane};
+    connection->node = node;
+    connection->rail = &node->verbs->rails[lane->rail];
+    connection->created = node->now;
+    connection->pulse.fire = on_pulse;
+    list_init(&connection->send.waiting);
+    list_init(&connection->send.flying);
+    task_init(&connection->turn_end, end_turn);
+    task_init(&connection->dial, NULL);
+    task_init(&connection->teardown, tear_down);
+    completions_init(connection);
+    list_append(&node->verbs->connections, &connection->in_verbs);
+    timer_set(node, &connection->pulse, node->now + node->options.peer_timeout / 10);
+    lane_attach(lane, &connection->base);
+    return connection;
+}
+
+void connection_establish(struct verbs_connection *connection, bool dialled)
+{
+    struct node *node = connection->node;
+    connection->established = true;
+    connection->may_post = connection->stream.must_greet = dialled;
+    connection->stream.credits = connection->theirs.receives;
+    connection->max_request = 1U << MIN(connection->ours.request_bits, connection->theirs.request_bits);
+    connection->watch.fd = connection->queues.channel->fd;
+    if (engine_watch(node, &connection->watch, EPOLLIN)) {
+        connection->watch.fd = -1;
+        connection_break(connection, "cannot watch the completion channel", NULL);
+        return;
+    }
+    poller_activate(node, &connection->poller);
+    engine_defer(node, &connection->turn_end);
+    lane_set_up(connection->base.lane);
+}

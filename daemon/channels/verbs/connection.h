@@ -1,0 +1,109 @@
+/* A lane's reliable connection. It is attached to its lane from the start, so that whatever breaks the lane
+ * also ends a connection that is still being made. Only the control thread frees it, in a task of its own. */
+#pragma once
+
+#include "daemon/base/buffer.h"
+#include "daemon/channels/verbs/queues.h"
+
+/* The longest work request is 2 to this power: long enough for any wire, and short enough to see progress. */
+#define REQUEST_BITS_MAX 20
+
+/* rdma_cm's private data, both ways. */
+struct greeting {
+    struct ticket ticket;
+    uint64_t scratch;
+    uint32_t scratch_key;
+    uint8_t receives, request_bits;
+    uint8_t reserved[2];
+};
+
+_Static_assert(sizeof(struct greeting) <= 56, "InfiniBand carries no more in a connection request");
+
+/* One side of the op being posted: the rest of its current piece as the NIC knows it, and what follows. */
+struct span {
+    uint64_t address, left;
+    uint32_t key;
+    struct cursor cursor;
+};
+
+struct send_queue {
+    /* Positions. A slot is free only once its own completion or a later one has been polled. */
+    uint64_t posted, freed;
+    uint64_t progress_at;              /* the latest completion, or the post that ended an idle time */
+    struct op *owners[SEND_DEPTH_MAX]; /* by position; NULL for a request that is no op's */
+    struct list waiting, flying;       /* ops: not wholly posted, and wholly */
+    bool begun;                        /* the first waiting op has its spans */
+    struct span local, remote;
+    bool wants_heartbeat;
+};
+
+struct stream {
+    struct buffer out, in;
+    uint32_t credits, owed;
+    uint64_t sent;                     /* messages */
+    uint64_t busy_until[SEND_BUFFERS]; /* the position after the request that sends each buffer */
+    bool must_greet;
+};
+
+struct verbs_connection {
+    struct connection base;
+    struct node *node;
+    struct rail *rail;
+    struct list in_verbs;
+
+    /* The control thread's, which uses them without the lock until the connection is established. */
+    struct rdma_cm_id *id;
+    struct queues queues;
+    struct sockaddr_storage source, target;
+    struct greeting ours, theirs;
+
+    struct ibv_qp *qp; /* set before it can reach the peer, and NULL again once it is stopped */
+    bool established, destroyed;
+    bool may_post;    /* on iWARP the dialer must send first */
+    const char *lost; /* why it breaks at the end of the turn */
+    uint64_t created;
+    uint32_t max_request;
+
+    struct send_queue send;
+    struct stream stream;
+    struct ibv_wc early; /* a completion that came while the CQ was being armed */
+    bool has_early;
+
+    struct poller poller;
+    struct watch watch;
+    struct timer pulse;
+    struct task turn_end, dial, teardown;
+};
+
+/* The position after a flying op's last request. */
+static inline uint64_t *op_end(struct op *op)
+{
+    return &op->scratch[0];
+}
+
+/* connection.c */
+struct verbs_connection *connection_attach(struct lane *lane);
+/* rdma_cm has connected it, and theirs is checked. */
+void connection_establish(struct verbs_connection *connection, bool dialled);
+/* Breaks the lane at the end of the turn, after a last look at the completions. why must last. */
+void connection_lose(struct verbs_connection *connection, const char *why);
+/* Breaks the lane now. The culprit, if there is one, fails rather than being tried again. */
+void connection_break(struct verbs_connection *connection, const char *why, struct op *culprit);
+void connections_close(struct verbs *verbs);
+
+/* cm.c: any failure breaks the lane, later. */
+void connection_dial(struct lane *lane, unsigned remote_rail, const struct sockaddr *source,
+                     const struct sockaddr_storage *target);
+
+/* post.c: posts what there is room for. */
+void connection_post(struct verbs_connection *connection);
+
+/* complete.c */
+void completions_init(struct verbs_connection *connection);
+/* Handles every completion that has come. The connection may be destroyed on return. */
+void completions_drain(struct verbs_connection *connection);
+
+/* stream.c. Fills the buffer for the request at this position, or returns false if nothing can be sent. */
+bool stream_next_message(struct verbs_connection *connection, uint64_t position, struct ibv_sge *piece);
+/* Returns what is wrong, or NULL. The connection may be destroyed on return. */
+const char *stream_receive(struct verbs_connection *connection, uint32_t buffer, uint32_t length);

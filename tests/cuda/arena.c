@@ -54,7 +54,7 @@ struct span *span_create(size_t size, size_t alignment)
 {
     if (size > ARENA_SIZE || alignment > ARENA_SIZE)
         return NULL;
-    size = round_up(size, GRANULE);
+    size = roundup(size, GRANULE);
     uint64_t start = intervals_gap(&spans, arena, size, alignment > GRANULE ? alignment : GRANULE);
     if (!start)
         return NULL;

@@ -83,9 +83,7 @@ uint64_t random_id(void)
 
 uint64_t now_us(void)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+    return clock_now() / MICROSECOND;
 }
 
 void pause_unlocked(uint64_t microseconds)
@@ -107,7 +105,7 @@ static CUresult injected_failure(const char *name, size_t length)
     if (!entry)
         return CUDA_SUCCESS;
     size_t place = (size_t)(entry - settings()->fail);
-    if (*entry != '=' || place >= COUNT(calls))
+    if (*entry != '=' || place >= ARRAY_SIZE(calls))
         die("CUDA_DOUBLE_FAIL must be a short list of NAME=CODE[@N[+]]");
 
     char *end;

@@ -118,7 +118,7 @@ CUresult cuCtxPushCurrent(CUcontext ctx)
     ENTER(NEED_INIT);
     if (!context_is_valid(ctx))
         return CUDA_ERROR_INVALID_CONTEXT;
-    if (depth == COUNT(stack)) {
+    if (depth == ARRAY_SIZE(stack)) {
         violation("%zu contexts pushed and not popped", depth);
         return CUDA_ERROR_OUT_OF_MEMORY;
     }

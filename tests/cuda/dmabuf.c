@@ -57,7 +57,7 @@ static struct range *exportable_range(uint64_t start, uint64_t end)
     if (range && range->kind == RANGE_VMM)
         return range->backing->fd >= 0 && range->backing->properties.allocFlags.gpuDirectRDMACapable ? range
                                                                                                      : NULL;
-    while (range && round_up(range->at.end, page) < end)
+    while (range && roundup(range->at.end, page) < end)
         range = intervals_overlap(&ranges, range->at.end, start + page);
     return range && range->kind == RANGE_DEVICE ? range : NULL;
 }

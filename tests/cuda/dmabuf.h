@@ -10,8 +10,7 @@
  * as long as the dma-buf is open or mapped anywhere, so they outlive cuMemFree and the exporter. The keeper
  * answers any user, on an abstract socket in the exporter's network namespace.
  */
-#ifndef TESTS_CUDA_DMABUF_H
-#define TESTS_CUDA_DMABUF_H
+#pragma once
 
 #include <errno.h>
 #include <stdbool.h>
@@ -139,5 +138,3 @@ static inline int double_dmabuf_map(int fd, uint64_t offset, size_t length, void
     *address = view + (offset - first);
     return 0;
 }
-
-#endif

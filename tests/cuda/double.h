@@ -1,19 +1,15 @@
 /* What all parts of the CUDA double share. One lock guards all state; each entry point takes it by ENTER. */
-#ifndef TESTS_CUDA_DOUBLE_H
-#define TESTS_CUDA_DOUBLE_H
+#pragma once
 
 #pragma GCC visibility push(default)
 #include <cuda.h>
 #pragma GCC visibility pop
 
 #include <pthread.h>
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+
+#include "proto/basics.h"
 
 #define MAX_GPUS 8
-#define MIB ((size_t)1 << 20)
-#define COUNT(array) (sizeof(array) / sizeof *(array))
 
 /* The CUDA_DOUBLE_* switches; README.md explains them. Strings are NULL when unset. */
 struct settings {
@@ -83,14 +79,7 @@ uint64_t random_id(void);
 uint64_t now_us(void);
 void pause_unlocked(uint64_t microseconds);
 
-static inline uint64_t round_up(uint64_t value, uint64_t unit)
-{
-    return (value + unit - 1) / unit * unit;
-}
-
 CUcontext current_context(void);
 bool device_is_valid(CUdevice device);
 CUdevice ordinal_of(int gpu); /* -1 if it is hidden */
 int attribute_of(CUdevice_attribute attribute);
-
-#endif

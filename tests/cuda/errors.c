@@ -42,7 +42,7 @@ static const struct {
 CUresult cuGetErrorName(CUresult error, const char **pStr)
 {
     *pStr = NULL;
-    for (size_t i = 0; i < COUNT(errors); i++)
+    for (size_t i = 0; i < ARRAY_SIZE(errors); i++)
         if (errors[i].code == error)
             *pStr = errors[i].name;
     return *pStr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;

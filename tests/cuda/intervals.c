@@ -50,11 +50,11 @@ void *intervals_find(const struct intervals *set, uint64_t address)
 
 uint64_t intervals_gap(const struct intervals *set, struct interval bounds, uint64_t size, uint64_t alignment)
 {
-    uint64_t start = round_up(bounds.start, alignment);
+    uint64_t start = roundup(bounds.start, alignment);
     for (size_t i = first_ending_after(set, start); start <= bounds.end && size <= bounds.end - start; i++) {
         if (i == set->count || set->items[i]->start >= start + size)
             return start;
-        start = round_up(set->items[i]->end, alignment);
+        start = roundup(set->items[i]->end, alignment);
     }
     return 0;
 }

@@ -1,6 +1,5 @@
 /* A sorted set of intervals that do not overlap. Its members embed the interval as their first field. */
-#ifndef TESTS_CUDA_INTERVALS_H
-#define TESTS_CUDA_INTERVALS_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -22,5 +21,3 @@ void *intervals_find(const struct intervals *set, uint64_t address);
 /* The lowest aligned free address for size bytes inside bounds, or 0. */
 uint64_t intervals_gap(const struct intervals *set, struct interval bounds, uint64_t size,
                        uint64_t alignment);
-
-#endif

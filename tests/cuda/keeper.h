@@ -1,6 +1,5 @@
 /* The sending half of the keeper's protocol; dmabuf.h has the rest. */
-#ifndef TESTS_CUDA_KEEPER_H
-#define TESTS_CUDA_KEEPER_H
+#pragma once
 
 #include "tests/cuda/dmabuf.h"
 
@@ -19,5 +18,3 @@ static inline bool double_send_fds(int link, uint64_t word, const int *fds, size
     memcpy(CMSG_DATA(header), fds, count * sizeof(int));
     return TEMP_FAILURE_RETRY(sendmsg(link, &message, MSG_NOSIGNAL)) > 0;
 }
-
-#endif

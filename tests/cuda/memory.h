@@ -2,8 +2,7 @@
  * Device pointers lie in an arena that the CPU cannot touch. Their bytes are in memfds (backings), mapped at
  * a fixed distance in a second arena (the view), which only the double uses.
  */
-#ifndef TESTS_CUDA_MEMORY_H
-#define TESTS_CUDA_MEMORY_H
+#pragma once
 
 #include "tests/cuda/double.h"
 #include "tests/cuda/intervals.h"
@@ -110,5 +109,3 @@ CUresult operand_resolve(CUcontext context, uint64_t address, uint64_t size, enu
                          struct operand *operand);
 /* Checks, when the work runs, that the memory is still there. If not, the process faults. */
 bool operand_is_live(const struct operand *operand);
-
-#endif

@@ -1,7 +1,6 @@
 /* Streams: a queue of work and a thread that runs it late. A new kind of work is a struct and a run function.
  */
-#ifndef TESTS_CUDA_STREAM_H
-#define TESTS_CUDA_STREAM_H
+#pragma once
 
 #include "tests/cuda/double.h"
 
@@ -43,6 +42,4 @@ void context_destroy_streams(CUcontext context);
 CUresult cuMemcpyBatchAsync_12080(CUdeviceptr *dsts, CUdeviceptr *srcs, size_t *sizes, size_t count,
                                   CUmemcpyAttributes *attrs, size_t *attrIdxs, size_t numAttrs,
                                   size_t *failIdx, CUstream hStream);
-#endif
-
 #endif

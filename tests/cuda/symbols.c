@@ -9,7 +9,7 @@
 /* Compiles only if the function has the signature of that version. */
 #define SYMBOL_AS(text, type, function, since, until)                                                        \
     {                                                                                                        \
-        text, _Generic(&(function), type : (function)), since, until                                         \
+        text, _Generic(&(function), __typeof__(type) : (function)), since, until                             \
     }
 #define SYMBOL(name, since, until) SYMBOL_AS(#name, PFN_##name##_v##since, name, since, until)
 
@@ -116,7 +116,7 @@ static const struct symbol *find_symbol(const char *name)
 {
     if (list_lookup(settings()->missing, name, strlen(name)))
         return NULL;
-    for (size_t i = 0; i < COUNT(symbols); i++)
+    for (size_t i = 0; i < ARRAY_SIZE(symbols); i++)
         if (strcmp(symbols[i].name, name) == 0)
             return &symbols[i];
     return NULL;

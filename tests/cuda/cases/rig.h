@@ -1,6 +1,5 @@
 /* The double reads its switches once, so each of its test cases runs in a fresh process. */
-#ifndef TESTS_CUDA_CASES_RIG_H
-#define TESTS_CUDA_CASES_RIG_H
+#pragma once
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -11,8 +10,8 @@
 #include <sys/types.h>
 
 #include "gpu-agent/driver.h"
+#include "proto/basics.h"
 
-#define MIB ((size_t)1 << 20)
 #define CHUNK (2 * MIB)
 #define OK(call) assert_int_equal(cuda->call, CUDA_SUCCESS)
 #define FAILS(error, call) assert_int_equal(cuda->call, CUDA_ERROR_##error)
@@ -65,5 +64,3 @@ CUdeviceptr vmm_chunks(size_t count, CUmemAllocationProp properties);
 
 /* Holds the stream up until 1 is stored in the result. */
 volatile uint32_t *gate(CUstream stream);
-
-#endif

@@ -32,8 +32,6 @@ __attribute__((always_inline)) static inline void copy_lines(char *dst, const ch
     for (; size >= LANES * PAGE; size -= LANES * PAGE, dst += LANES * PAGE, src += LANES * PAGE)
         for (size_t row = 0; row < PAGE; row += 2 * LINE)
             for (size_t at = row; at < LANES * PAGE; at += PAGE) {
-                __builtin_prefetch(src + at + 4 * LINE);
-                __builtin_prefetch(src + at + 5 * LINE);
                 copy_line(dst + at, src + at);
                 copy_line(dst + at + LINE, src + at + LINE);
             }

@@ -1,0 +1,22 @@
+/* A connection to the daemon without rings, for questions that it answers with JSON. */
+#pragma once
+
+#include <jansson.h>
+
+#include "proto/cause.h"
+#include "proto/control.pb-c.h"
+
+struct connection {
+    const char *path;
+    int socket;
+    uint64_t serial;
+};
+
+/* No call waits for long, even if the daemon is frozen. */
+int connection_open(struct connection *connection, const char *path, struct failure *failure);
+void connection_close(struct connection *connection);
+/* The answer is an object, and the caller's. */
+int connection_report(struct connection *connection, const char *topic, json_t **answer,
+                      struct failure *failure);
+int connection_ping(struct connection *connection, const char *address, json_t **answer,
+                    struct failure *failure);

@@ -1,0 +1,130 @@
+/* gpurdmactl: looks at a daemon, tests the way to a peer, and makes cluster keys. */
+#include <errno.h>
+#include <locale.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client-lib/ctl/print.h"
+#include "client-lib/ctl/verbs.h"
+#include "proto/text.h"
+
+#define EXIT_USAGE 2
+#define MEASURING_OPTIONS (OPTION_SECONDS | OPTION_CHANNEL)
+
+static const struct verb {
+    const char *name;
+    int (*run)(const struct options *options, struct failure *failure);
+    const char *operand; /* in brackets if it may be left out */
+    unsigned options;
+    const char *summary;
+} verbs[] = {
+    {"status", verb_status, "", 0, "the daemon's state and counters (the default)"},
+    {"clients", verb_clients, "", 0, "the programs that use the daemon"},
+    {"regions", verb_regions, "", 0, "their memory, the ways to it, and why"},
+    {"peers", verb_peers, "", 0, "other nodes and the connections to them"},
+    {"devices", verb_devices, "", 0, "RDMA rails and GPUs"},
+    {"trace", verb_trace, "", 0, "the latest hops of copies, with their times"},
+    {"ping", verb_ping, "HOST:PORT", OPTION_COUNT, "a round trip from this node's daemon to another"},
+    {"keygen", verb_keygen, "FILE", 0, "write a new cluster key, mode 0600"},
+    {"bench", verb_bench, "[TOKEN]", OPTION_SERVE | OPTION_GPU | OPTION_SIZE | MEASURING_OPTIONS,
+     "measure copies with the token's region, which is overwritten, or within this node"},
+};
+
+static void print_help(void)
+{
+    puts("usage: gpurdmactl [--socket PATH] [--json] [VERB]\n\nVerbs:");
+    for (const struct verb *verb = verbs; verb < verbs + ARRAY_SIZE(verbs); verb++)
+        printf("  %s %-*s %s\n", verb->name, 20 - (int)strlen(verb->name), verb->operand, verb->summary);
+    puts("\nOptions:\n"
+         "  --socket PATH         default: $GPURDMA_SOCKET, then " DEFAULT_SOCKET "\n"
+         "  --json                print the result, or the error, as a JSON object\n"
+         "  --help, --version\n"
+         "\nOptions of ping:\n"
+         "  --count N             how many round trips (default 1)\n"
+         "\nOptions of bench:\n"
+         "  --serve               offer a region: print its token, and wait until interrupted\n"
+         "  --gpu N               use this GPU's memory, not the host's\n"
+         "  --size SIZE           of the large copies; default: the token's region, else 64M\n"
+         "  --seconds N           for each of the six measurements (default 1)\n"
+         "  --channel tcp|verbs   fail rather than use another\n"
+         "\nExit status: 0 on success, 1 on failure, 2 for a mistake in the command line.");
+}
+
+static int check_usage(const struct verb *verb, const struct options *options, struct failure *failure)
+{
+    if (options->given & ~verb->options)
+        return failure_set(failure, CAUSE_INVALID, "%s does not take --%s", verb->name,
+                           option_name(options->given & ~verb->options));
+    if (options->operand && !*verb->operand)
+        return failure_set(failure, CAUSE_INVALID, "%s takes no argument", verb->name);
+    if (!options->operand && *verb->operand && *verb->operand != '[')
+        return failure_set(failure, CAUSE_INVALID, "%s needs %s", verb->name, verb->operand);
+    if ((options->given & OPTION_SERVE) && (options->operand || (options->given & MEASURING_OPTIONS)))
+        return failure_set(
+            failure, CAUSE_INVALID,
+            "a token, --seconds and --channel are for the side that measures, not for --serve");
+    return 0;
+}
+
+static const struct verb *choose_verb(const struct options *options, struct failure *failure)
+{
+    for (const struct verb *verb = verbs; verb < verbs + ARRAY_SIZE(verbs); verb++)
+        if (!strcmp(verb->name, options->verb))
+            return check_usage(verb, options, failure) ? NULL : verb;
+    failure_set(failure, CAUSE_INVALID, "unknown verb '%.60s'", options->verb);
+    return NULL;
+}
+
+static void print_failure(const struct options *options, int error, struct failure *failure)
+{
+    text_clean(failure->text, sizeof(failure->text), failure->text);
+    if (!options->json) {
+        fprintf(stderr, "gpurdmactl: %s\n", failure->text);
+        return;
+    }
+    json_t *report = json_pack("{ss ss?}", "error", failure->text, "errno", strerrorname_np(-error));
+    print_json(report);
+    json_decref(report);
+}
+
+static int usage_mistake(const struct options *options, const struct failure *mistake)
+{
+    struct failure failure;
+    print_failure(options, failure_set(&failure, CAUSE_INVALID, "%s; see 'gpurdmactl --help'", mistake->text),
+                  &failure);
+    return EXIT_USAGE;
+}
+
+static int run(int argc, char **argv)
+{
+    struct options options;
+    struct failure failure = {0};
+    if (options_parse(argc, argv, &options, &failure))
+        return usage_mistake(&options, &failure);
+    if (options.help || !strcmp(options.verb, "help")) {
+        print_help();
+        return EXIT_SUCCESS;
+    }
+    if (options.version) {
+        puts(options.json ? "{\"version\": \"" GPURDMA_VERSION "\"}" : "gpurdmactl " GPURDMA_VERSION);
+        return EXIT_SUCCESS;
+    }
+    const struct verb *verb = choose_verb(&options, &failure);
+    if (!verb)
+        return usage_mistake(&options, &failure);
+    int error = verb->run(&options, &failure);
+    if (error)
+        print_failure(&options, error, &failure);
+    return error ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv)
+{
+    setlocale(LC_CTYPE, "C.UTF-8"); /* for the widths of characters in tables */
+    int status = run(argc, argv);
+    if (!fflush(stdout) && !ferror(stdout))
+        return status;
+    fprintf(stderr, "gpurdmactl: cannot write the output: %s\n", strerror(errno));
+    return EXIT_FAILURE;
+}

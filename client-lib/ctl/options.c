@@ -1,0 +1,163 @@
+#include "client-lib/ctl/options.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <getopt.h>
+#include <gpurdma.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/message.h"
+
+enum { WORD = 1, SOCKET, JSON, VERSION, HELP = 'h', MISSING_VALUE = ':' };
+
+static const struct option table[] = {
+    {"socket", required_argument, NULL, SOCKET},
+    {"json", no_argument, NULL, JSON},
+    {"help", no_argument, NULL, HELP},
+    {"version", no_argument, NULL, VERSION},
+    {"count", required_argument, NULL, OPTION_COUNT},
+    {"serve", no_argument, NULL, OPTION_SERVE},
+    {"gpu", required_argument, NULL, OPTION_GPU},
+    {"size", required_argument, NULL, OPTION_SIZE},
+    {"seconds", required_argument, NULL, OPTION_SECONDS},
+    {"channel", required_argument, NULL, OPTION_CHANNEL},
+    {0},
+};
+
+const char *option_name(unsigned bits)
+{
+    for (const struct option *option = table; option->name; option++)
+        if (option->val >= OPTION_COUNT && (option->val & bits))
+            return option->name;
+    return "";
+}
+
+static bool parse_integer(const char *text, long min, long max, int *value)
+{
+    char *end;
+    long number = strtol(text, &end, 10);
+    if (!isdigit((unsigned char)*text) || *end || number < min || number > max)
+        return false;
+    *value = (int)number;
+    return true;
+}
+
+/* Returns what follows a plain decimal number, or NULL. */
+static const char *parse_decimal(const char *text, double *value)
+{
+    char *end;
+    *value = strtod(text, &end);
+    return end != text && end == text + strspn(text, "0123456789.") ? end : NULL;
+}
+
+static bool parse_seconds(const char *text, double *seconds)
+{
+    const char *rest = parse_decimal(text, seconds);
+    return rest && (!*rest || !strcmp(rest, "s")) && *seconds > 0 && *seconds <= 86400;
+}
+
+/* K, KB and KiB, in either case, are all 1,024 bytes. Returns 0 for an unknown unit. */
+static uint64_t unit_bytes(const char *unit)
+{
+    static const char prefixes[] = "KMGT";
+    if (!*unit || !strcasecmp(unit, "B"))
+        return 1;
+    const char *prefix = strchr(prefixes, toupper((unsigned char)*unit++));
+    if (!prefix || (*unit && strcasecmp(unit, "B") != 0 && strcasecmp(unit, "iB") != 0))
+        return 0;
+    return KIB << 10 * (prefix - prefixes);
+}
+
+static bool parse_size(const char *text, uint64_t *size)
+{
+    double number;
+    const char *unit = parse_decimal(text, &number);
+    if (!unit)
+        return false;
+    number *= (double)unit_bytes(unit + strspn(unit, " "));
+    if (number < sizeof(uint64_t) || number > (double)(MIB * MIB))
+        return false;
+    *size = (uint64_t)number;
+    return true;
+}
+
+static bool parse_channel(const char *text, unsigned *channel)
+{
+    *channel = strcasecmp(text, channel_name(CHANNEL_TCP)) ? CHANNEL_VERBS : CHANNEL_TCP;
+    return !strcasecmp(text, channel_name(*channel));
+}
+
+/* Returns NULL, or what the option wants instead. */
+static const char *take_value(struct options *options, int option, const char *text)
+{
+    switch (option) {
+    case OPTION_COUNT:
+        return parse_integer(text, 1, 1000000, &options->count) ? NULL : "a number from 1 to 1000000";
+    case OPTION_GPU:
+        return parse_integer(text, 0, 1023, &options->device) ? NULL : "a CUDA device ordinal, such as 0";
+    case OPTION_SIZE:
+        return parse_size(text, &options->size) ? NULL : "8 bytes to 1 TiB, such as 4096, 64M or 1.5GiB";
+    case OPTION_SECONDS:
+        return parse_seconds(text, &options->seconds) ? NULL : "a time of up to a day, such as 2 or 0.5";
+    case OPTION_CHANNEL:
+        return parse_channel(text, &options->channel) ? NULL : "tcp or verbs";
+    default:
+        return NULL;
+    }
+}
+
+static int take_word(struct options *options, const char *word, struct failure *failure)
+{
+    if (options->operand)
+        return failure_set(failure, CAUSE_INVALID, "one argument too many: '%.60s'", word);
+    *(options->verb ? &options->operand : &options->verb) = word;
+    return 0;
+}
+
+static int take_option(struct options *options, int option, const char *argument, struct failure *failure)
+{
+    switch (option) {
+    case WORD:
+        return take_word(options, optarg, failure);
+    case SOCKET:
+        options->socket = optarg;
+        return *optarg ? 0 : failure_set(failure, CAUSE_INVALID, "--socket needs a path");
+    case JSON:
+        options->json = true;
+        return 0;
+    case HELP:
+        options->help = true;
+        return 0;
+    case VERSION:
+        options->version = true;
+        return 0;
+    case MISSING_VALUE:
+        return failure_set(failure, CAUSE_INVALID, "%s needs a value", argument);
+    case '?':
+        return failure_set(failure, CAUSE_INVALID, "unknown option '%.60s'", argument);
+    default:
+        options->given |= option;
+        const char *wanted = take_value(options, option, optarg);
+        if (!wanted)
+            return 0;
+        return failure_set(failure, CAUSE_INVALID, "--%s takes %s, not '%.60s'", option_name(option), wanted,
+                           optarg);
+    }
+}
+
+int options_parse(int argc, char **argv, struct options *options, struct failure *failure)
+{
+    *options =
+        (struct options){.socket = socket_path(NULL), .count = 1, .device = GPURDMA_HOST, .seconds = 1};
+    struct failure later;
+    int error = 0, option;
+    for (int at = optind; (option = getopt_long(argc, argv, "-:h", table, NULL)) != -1; at = optind)
+        if (take_option(options, option, argv[at], error ? &later : failure))
+            error = -EINVAL;
+    for (; !error && optind < argc; optind++) /* after "--" */
+        error = take_word(options, argv[optind], failure);
+    if (!options->verb)
+        options->verb = "status";
+    return error;
+}

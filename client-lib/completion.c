@@ -1,0 +1,34 @@
+#include "client-lib/completion.h"
+
+#include "client-lib/sized.h"
+#include "proto/cause.h"
+
+static void describe(const struct requests *requests, uint32_t index, struct gpurdma_completion *completion)
+{
+    const struct ring_result *result = &requests->rings->results[index];
+    *completion = (struct gpurdma_completion){
+        .size = sizeof(*completion),
+        .request = requests->slots[index].id,
+        .context = requests->slots[index].context,
+        .status = result->status,
+        .flags = result->flags & RING_OUTCOME_UNKNOWN ? GPURDMA_OUTCOME_UNKNOWN : 0,
+        .cause = result->status ? cause_text(result->cause) : "",
+        .bytes = requests->rings->requests[index].op == RING_COPY ? result->value : 0,
+        .started_ns = result->started,
+        .finished_ns = result->finished,
+    };
+    uint16_t *hop = completion->path;
+    for (uint32_t path = result->path; path & 0xf; path >>= 4)
+        *hop++ = (uint16_t)(1U << ((path & 0xf) - 1));
+}
+
+void completion_write(const struct requests *requests, uint32_t index, void *completion, size_t size)
+{
+    if (likely(size == sizeof(struct gpurdma_completion))) {
+        describe(requests, index, completion);
+        return;
+    }
+    struct gpurdma_completion ours;
+    describe(requests, index, &ours);
+    sized_write(completion, size, &ours, sizeof(ours));
+}

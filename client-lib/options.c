@@ -1,0 +1,103 @@
+/* Reads struct gpurdma_copy_opts into a submission. */
+#include <inttypes.h>
+
+#include "client-lib/checks.h"
+#include "client-lib/sized.h"
+#include "client-lib/submit.h"
+
+#define KNOWN_CHANNELS (CHANNEL_MEMCPY | CHANNEL_TCP | CHANNEL_VERBS | CHANNEL_GPU | CHANNEL_STAGED)
+
+int submission_set_word(struct submission *submission, const gpurdma_region *region, uint64_t offset,
+                        unsigned access, const char *role)
+{
+    int status = check_access(region, access, role);
+    if (status == 0)
+        status = check_range(region, offset, sizeof(uint64_t), role);
+    if (status < 0)
+        return status;
+    if (region->gpu)
+        return fail(-EINVAL, "the %s region is GPU memory; put the word in a host region", role);
+    /* Where another client's region begins, only its daemon knows. */
+    if (region->space == 0 && (region->base + offset) % sizeof(uint64_t) != 0)
+        return fail(-EINVAL,
+                    "the %s word at offset %" PRIu64
+                    " is not aligned; choose an address that is a multiple of 8",
+                    role, offset);
+    submission->entry.flags |= RING_OPTIONS;
+    submission->entry.word_handle = region->handle;
+    submission->entry.word_offset = offset;
+    return 0;
+}
+
+static int read_signal(struct submission *submission, const gpurdma_client *client,
+                       const struct gpurdma_copy_opts *opts)
+{
+    if (opts->signal == GPURDMA_SIGNAL_NONE)
+        return 0;
+    if (opts->signal != GPURDMA_SIGNAL_SET && opts->signal != GPURDMA_SIGNAL_ADD)
+        return fail(-EINVAL, "the signal %u is unknown; use GPURDMA_SIGNAL_SET or GPURDMA_SIGNAL_ADD",
+                    opts->signal);
+    if (submission->entry.op != RING_COPY)
+        return fail(-EINVAL, "only a copy can carry a signal; follow this request with an empty copy");
+    if (!opts->signal_region)
+        return fail_null("signal_region");
+    if (opts->signal_region->client != client)
+        return fail(-EINVAL, "the signal region belongs to another client; share it, and attach its token");
+    submission->entry.word_kind = opts->signal == GPURDMA_SIGNAL_SET ? ATOMIC_SET : ATOMIC_ADD;
+    submission->entry.word_operand = opts->signal_value;
+    return submission_set_word(submission, opts->signal_region, opts->signal_offset, ACCESS_WRITE, "signal");
+}
+
+static int check_options(const gpurdma_client *client, const struct gpurdma_copy_opts *opts)
+{
+    if (opts->flags & ~(unsigned)GPURDMA_NO_WAIT)
+        return fail(-EINVAL, "the flags %#x are unknown; pass 0 or GPURDMA_NO_WAIT", opts->flags);
+    if (opts->reserved)
+        return fail(-EINVAL, "the options' reserved field is %u; zero what you do not use", opts->reserved);
+    if (opts->priority < GPURDMA_PRIORITY_BULK || opts->priority > GPURDMA_PRIORITY_URGENT)
+        return fail(-EINVAL, "the priority %d is unknown; use one of GPURDMA_PRIORITY_*", opts->priority);
+    unsigned unknown = (opts->require_channels | opts->avoid_channels) & ~(unsigned)KNOWN_CHANNELS;
+    if (unknown)
+        return fail(-EINVAL, "the channels %#x are unknown; combine GPURDMA_CHANNEL_* values", unknown);
+    if (opts->queue && (opts->queue->client != client || !opts->queue->used))
+        return fail(-EINVAL,
+                    "the queue is destroyed, or belongs to another client; use one of this client's");
+    return 0;
+}
+
+static uint64_t deadline_after(uint64_t timeout_ms)
+{
+    bool never = timeout_ms == 0 || timeout_ms > INT64_MAX / MILLISECOND / 2;
+    return never ? 0 : clock_now() + timeout_ms * MILLISECOND;
+}
+
+int submission_init(struct submission *submission, gpurdma_client *client, enum ring_op op,
+                    const struct gpurdma_copy_opts *opts)
+{
+    *submission = (struct submission){.entry = {.op = op, .priority = PRIORITY_NORMAL}};
+    if (!opts)
+        return 0;
+    struct gpurdma_copy_opts resized;
+    int status = 0;
+    if (opts->size != sizeof(*opts)) {
+        status = sized_read(&resized, sizeof(resized), opts, "gpurdma_copy_opts");
+        opts = &resized;
+    }
+    if (status == 0)
+        status = check_options(client, opts);
+    if (status < 0)
+        return status;
+
+    struct ring_request *entry = &submission->entry;
+    submission->context = opts->context;
+    submission->no_wait = opts->flags & GPURDMA_NO_WAIT;
+    entry->priority = (uint8_t)(PRIORITY_NORMAL + opts->priority);
+    entry->queue = opts->queue ? opts->queue->index : 0;
+    entry->deadline = deadline_after(opts->timeout_ms);
+    entry->lease = opts->lease;
+    entry->require_channels = (uint16_t)opts->require_channels;
+    entry->avoid_channels = (uint16_t)opts->avoid_channels;
+    if (entry->deadline || entry->lease || entry->require_channels || entry->avoid_channels)
+        entry->flags |= RING_OPTIONS;
+    return read_signal(submission, client, opts);
+}

@@ -1,0 +1,108 @@
+#include "client-lib/outage.h"
+
+/* The first running request from this slot on, or RING_SLOTS. */
+static uint32_t next_running(const struct requests *requests, uint32_t index)
+{
+    if (requests->free_count == RING_SLOTS)
+        return RING_SLOTS;
+    while (index < RING_SLOTS && requests->slots[index].state != SLOT_RUNNING)
+        index++;
+    return index;
+}
+
+static uint32_t word_handle(const struct ring_request *request)
+{
+    return request->flags & RING_OPTIONS ? request->word_handle : 0;
+}
+
+static void reset_rings(struct requests *requests)
+{
+    struct rings *rings = requests->rings;
+    requests->submitted = requests->reaped = 0;
+    __atomic_store_n(&rings->submitted, 0, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&rings->completed, 0, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&rings->messages_sent, 0, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&rings->daemon_asleep, 0, __ATOMIC_SEQ_CST);
+}
+
+void outage_begin(struct requests *requests, bool crashed)
+{
+    yield_lock(&requests->lock);
+    requests_reap(requests);
+    reset_rings(requests);
+    if (requests->mode == REQUESTS_LIVE)
+        requests->mode = crashed ? REQUESTS_REFUSED : REQUESTS_PARKED;
+    for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1)) {
+        if (requests->rings->requests[i].op == RING_CLOSE_LEASE)
+            requests_end(requests, i, CAUSE_NONE, 0); /* the next daemon will not hear of the lease */
+        else if (crashed)
+            requests_end(requests, i, CAUSE_DAEMON_LOST, RING_OUTCOME_UNKNOWN);
+        else if (requests->slots[i].flags & SLOT_CANCELLED)
+            requests_end(requests, i, CAUSE_CANCELLED, 0);
+    }
+    requests_wake(requests);
+}
+
+void outage_expire(struct requests *requests)
+{
+    uint64_t now = clock_now();
+    bool ended = false;
+    yield_lock(&requests->lock);
+    for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1)) {
+        const struct ring_request *request = &requests->rings->requests[i];
+        if ((request->flags & RING_OPTIONS) && request->deadline && request->deadline <= now) {
+            requests_end(requests, i, CAUSE_DEADLINE, 0);
+            ended = true;
+        }
+    }
+    if (ended)
+        requests_wake(requests);
+    else
+        yield_unlock(&requests->lock);
+}
+
+void outage_release(struct requests *requests, uint32_t handle)
+{
+    yield_lock(&requests->lock);
+    for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1)) {
+        const struct ring_request *request = &requests->rings->requests[i];
+        if (request->dst == handle || request->src == handle || word_handle(request) == handle)
+            requests_end(requests, i, CAUSE_RELEASED, 0);
+    }
+    requests_wake(requests);
+}
+
+void outage_give_up(struct requests *requests)
+{
+    yield_lock(&requests->lock);
+    requests->mode = REQUESTS_REFUSED;
+    for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1))
+        requests_end(requests, i, CAUSE_DAEMON_LOST, 0);
+    requests_wake(requests);
+}
+
+static enum cause lost_region(const struct ring_request *request, const struct handles *handles)
+{
+    const uint32_t used[] = {request->dst, request->src, word_handle(request)};
+    for (size_t i = 0; i < ARRAY_SIZE(used); i++) {
+        const gpurdma_region *region = handles_find(handles, used[i]);
+        if (region && region_lost(region))
+            return region_lost(region);
+    }
+    return CAUSE_NONE;
+}
+
+void outage_end(struct requests *requests, const struct handles *handles)
+{
+    yield_lock(&requests->lock);
+    requests->mode = REQUESTS_LIVE;
+    for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1)) {
+        enum cause cause = lost_region(&requests->rings->requests[i], handles);
+        if (cause)
+            requests_end(requests, i, cause, 0);
+        else
+            requests_post(requests, requests->slots[i].id);
+    }
+    requests_wake(requests);
+    requests_rouse_daemon(requests);
+}

@@ -1,0 +1,115 @@
+#include "client-lib/submit.h"
+
+#include <string.h>
+
+/* With the lock. Waits only while so many slots will free themselves that the caller is within its limit. */
+static int await_room(struct requests *requests, bool no_wait)
+{
+    struct patience patience = {.timeout_ms = no_wait ? 0 : -1};
+    while (requests->free_count == 0) {
+        requests_reap(requests);
+        if (requests->free_count > 0)
+            break;
+        if (requests->self_freeing < RING_SLOTS / 2) {
+            error_point("8192 requests are outstanding; retire some with gpurdma_wait or gpurdma_queue_poll");
+            return -EAGAIN;
+        }
+        if (!requests_pause(requests, &patience)) {
+            error_point("8192 requests are outstanding; try again, or leave out GPURDMA_NO_WAIT");
+            return -EAGAIN;
+        }
+    }
+    return 0;
+}
+
+_Static_assert(RING_SLOTS == 8192, "the messages above name the limit");
+
+static uint64_t place(struct requests *requests, const struct submission *submission, bool reported)
+{
+    const struct ring_request *entry = &submission->entry;
+    uint8_t flags = (reported ? 0 : SLOT_UNREPORTED) | (submission->block ? SLOT_BLOCK : 0) |
+                    (submission->previous ? SLOT_PREVIOUS : 0);
+    uint64_t id = submit_take_slot(requests, entry->queue, flags, submission->context);
+    struct slot *slot = &requests->slots[ring_slot(id)];
+    if (submission->block)
+        slot->block = submission->block;
+    else
+        slot->previous = submission->previous;
+
+    struct ring_request *shared = &requests->rings->requests[ring_slot(id)];
+    if (entry->flags & RING_OPTIONS)
+        *shared = *entry;
+    else
+        memcpy(shared, entry, offsetof(struct ring_request, deadline));
+    shared->id = id;
+    if (!reported) {
+        shared->flags |= RING_QUIET;
+        requests->self_freeing += entry->op != RING_WATCH;
+    }
+    return id;
+}
+
+/* Returns 0 with the lock held and a slot free, or an error without the lock. */
+static int admit(gpurdma_client *client, bool no_wait)
+{
+    struct requests *requests = &client->requests;
+    for (;;) {
+        yield_lock(&requests->lock);
+        int status = await_room(requests, no_wait);
+        if (status == 0 && requests->mode != REQUESTS_REFUSED)
+            return 0;
+        yield_unlock(&requests->lock);
+        if (status == 0)
+            status = link_revive(client, no_wait);
+        if (status < 0)
+            return status;
+    }
+}
+
+int submit(gpurdma_client *client, const struct submission *submission, gpurdma_request *request)
+{
+    struct requests *requests = &client->requests;
+    int status = admit(client, submission->no_wait);
+    if (status < 0)
+        return status;
+    uint64_t id = place(requests, submission, request);
+    bool live = requests->mode == REQUESTS_LIVE;
+    if (live)
+        requests_post(requests, id);
+    yield_unlock(&requests->lock);
+    if (live)
+        requests_rouse_daemon(requests);
+    if (request)
+        *request = id;
+    return 0;
+}
+
+int submit_await_room(gpurdma_client *client, bool no_wait)
+{
+    yield_lock(&client->requests.lock);
+    int status = await_room(&client->requests, no_wait);
+    yield_unlock(&client->requests.lock);
+    return status;
+}
+
+int submit_lease_close(gpurdma_client *client, const struct submission *submission, gpurdma_request *request)
+{
+    struct requests *requests = &client->requests;
+    yield_lock(&requests->lock);
+    if (requests->free_count == 0) {
+        yield_unlock(&requests->lock);
+        return SUBMIT_NO_ROOM;
+    }
+    uint64_t id = place(requests, submission, request);
+    if (requests->mode == REQUESTS_LIVE) {
+        requests_post(requests, id);
+        yield_unlock(&requests->lock);
+        requests_rouse_daemon(requests);
+    } else {
+        requests_end(requests, ring_slot(id), CAUSE_NONE, 0);
+        requests_wake(requests);
+    }
+    if (request)
+        *request = id;
+    return 0;
+}

@@ -2,7 +2,8 @@
  *
  * gpu_channel takes OP_COPY where one side or both have the ipc way and any other is shared. The agent gets
  * to know a shared region at its first op. Ops of one priority into one GPU land in the order of their start.
- * If the agent dies, its ops fail with CAUSE_GPU_FAILED once it is reaped, and the next op starts a new one. */
+ * If the agent dies, its ops fail with CAUSE_GPU_FAILED once it is reaped, and the next op starts a new one.
+ */
 #pragma once
 
 #include <jansson.h>
@@ -23,11 +24,13 @@ int agent_lifeline(const struct node *node);
 struct agent_call {
     void (*done)(struct agent_call *call);
     struct failure failure; /* cause is CAUSE_NONE on success */
+    struct task answer;     /* the channel's */
 };
 
 /* Opens a client's untrusted export as region->size bytes of the region. Takes the descriptors, one for each
  * chunk, and keeps what it needs of the export. */
-void agent_import(struct region *region, const Ctl__GpuExport *export, const int *fds, struct agent_call *call);
+void agent_import(struct region *region, const Ctl__GpuExport *export, const int *fds,
+                  struct agent_call *call);
 /* For a region with agent_memory and no ops: the agent closes it, and agent_memory becomes NULL. */
 void agent_forget(struct region *region, struct agent_call *call);
 

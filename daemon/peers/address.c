@@ -35,7 +35,8 @@ int address_parse(const char *text, struct address *address)
         text++;
         length -= 2;
     }
-    if (length >= ADDRESS_HOST_MAX || strspn(text, bracketed ? NAME_CHARACTERS ":%" : NAME_CHARACTERS) != length)
+    if (length >= ADDRESS_HOST_MAX ||
+        strspn(text, bracketed ? NAME_CHARACTERS ":%" : NAME_CHARACTERS) != length)
         return -EINVAL;
     *address = (struct address){.port = port};
     memcpy(address->host, text, length);

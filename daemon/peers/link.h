@@ -28,7 +28,7 @@ struct link {
     enum link_state state;
     struct failure failure; /* the latest */
     uint64_t session;       /* random, the same on both sides; 0 unless LINK_UP */
-    bool dialer;            /* we dialled the control connection, so we dial the lanes */
+    bool dialer;            /* we dialled the connection that began the session, so we dial the lanes */
     bool probing;           /* the rails are not paired yet, so work waits */
     bool fenced;            /* the peer owes a Drained, and gets no data connection until then */
     uint64_t restart_until; /* the peer has said that it stops, and to wait until then for its successor */
@@ -83,6 +83,7 @@ struct ping {
     struct node_id node;
     uint64_t round_trip;
     unsigned channels;
+    struct task task; /* daemon/peers' own */
 };
 
 void peers_ping(struct node *node, const char *address, struct ping *ping);

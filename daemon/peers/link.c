@@ -1,0 +1,141 @@
+/* The table of links, and the calls by which other threads ask things of a link. */
+#include <errno.h>
+#include <stdlib.h>
+
+#include "daemon/base/log.h"
+#include "daemon/channels/verbs/verbs.h"
+#include "daemon/peers/peers.h"
+#include "proto/text.h"
+
+#define LINKS_MAX 16384U
+
+void link_flush(struct link *link)
+{
+    struct link_control *control = link->control;
+    if (!control->line)
+        return;
+    if (buffer_size(&control->outbox) > 0 && line_write(control->line, &control->outbox) < 0)
+        control->outbox_failed = true;
+    buffer_free(&control->outbox);
+    control->outbox = (struct buffer){0};
+}
+
+static void tend(struct task *task)
+{
+    struct link_control *control = container_of(task, struct link_control, tend);
+    struct link *link = &control->link;
+    link_flush(link);
+    /* On a new connection, the ledger repeats what was lost. */
+    if (control->outbox_failed)
+        connect_again(link, "a message could not be queued");
+    connect_tend(link);
+    lanes_tend(link);
+}
+
+static void link_init(struct link_control *control, struct node *node)
+{
+    struct link *link = &control->link;
+    link->node = node;
+    link->control = control;
+    control->down_since = node->now;
+    task_init(&control->tend, tend);
+    for (unsigned priority = 0; priority < PRIORITY_COUNT; priority++) {
+        lane_init(&link->tcp[priority], link, CHANNEL_TCP, 0, priority);
+        for (unsigned rail = 0; rail < node->rail_count; rail++)
+            lane_init(&link->rails[rail].lanes[priority], link, CHANNEL_VERBS, rail, priority);
+    }
+    ledger_init(link);
+    list_append(&node->links, &link->in_node);
+}
+
+static struct link *link_new(struct node *node, const struct node_id *id)
+{
+    struct link_control *control = calloc(1, sizeof(*control) + node->rail_count * sizeof(struct link_rail));
+    if (!control)
+        return NULL;
+    control->link.id = *id;
+    control->link.rails = (struct link_rail *)(control + 1);
+    HASH_ADD(in_ids, node->peers->by_id, link.id, sizeof(*id), control);
+    if (!control->in_ids.tbl) {
+        free(control);
+        return NULL;
+    }
+    link_init(control, node);
+    return &control->link;
+}
+
+void link_free(struct link *link)
+{
+    struct link_control *control = link->control;
+    task_cancel(&control->tend);
+    list_remove(&link->in_node);
+    HASH_DELETE(in_ids, link->node->peers->by_id, control);
+    free(control);
+}
+
+static bool make_room(struct node *node)
+{
+    if (HASH_CNT(in_ids, node->peers->by_id) < LINKS_MAX)
+        return true;
+    list_for_each (struct link, link, &node->links, in_node) {
+        if (link->state == LINK_DOWN && !ledger_is_used(link)) {
+            link_free(link);
+            return true;
+        }
+    }
+    return false;
+}
+
+struct link *link_get(struct node *node, const struct node_id *id, const char *address)
+{
+    struct link_control *control;
+    HASH_FIND(in_ids, node->peers->by_id, id, sizeof(*id), control);
+    struct link *link = control ? &control->link : make_room(node) ? link_new(node, id) : NULL;
+    /* A token with a false address must not spoil the link for those that come after it. */
+    if (link && link->state == LINK_DOWN)
+        text_clean(link->address, sizeof(link->address), address);
+    return link;
+}
+
+void link_connect(struct link *link)
+{
+    if (link->state != LINK_DOWN)
+        return;
+    if (!link_awaits_restart(link))
+        link->restart_until = 0;
+    link->state = LINK_CONNECTING;
+    link->control->heard = true;
+    control_post(link->node, &link->control->tend);
+}
+
+void link_send(struct link *link, const Peer__Message *message)
+{
+    struct link_control *control = link->control;
+    if (!control->line)
+        return;
+    int status = line_pack(&control->outbox, message);
+    if (status == -EMSGSIZE)
+        log_error("peer %s: dropped a message that is too large to send", link->address);
+    else if (status < 0)
+        control->outbox_failed = true;
+    control_post(link->node, &control->tend);
+}
+
+void link_lane_down(struct lane *lane)
+{
+    struct link *link = lane->link;
+    if (lane->channel == CHANNEL_VERBS)
+        verbs_lane_down(lane);
+    else if (link->state == LINK_UP && link->dialer)
+        control_post(link->node, &link->control->tend);
+}
+
+void link_break_lanes(struct link *link, const char *why)
+{
+    link->control->breaks++;
+    for (unsigned priority = 0; priority < PRIORITY_COUNT; priority++) {
+        lane_break(&link->tcp[priority], why);
+        for (unsigned rail = 0; rail < link->node->rail_count; rail++)
+            lane_break(&link->rails[rail].lanes[priority], why);
+    }
+}

@@ -1,0 +1,124 @@
+/* What the files of daemon/peers share. Unless a comment says otherwise: on the control thread, with the
+ * lock.
+ *
+ * Only the control thread takes a link down, and a link that is down holds nothing of libevent's. So a link
+ * that has a dial, a line or an alarm cannot be freed under that thread while it is without the lock. */
+#pragma once
+
+/* A table that cannot grow fails the addition, rather than the daemon. */
+#define HASH_NONFATAL_OOM 1
+#include <uthash.h>
+
+#include "daemon/peers/dial.h"
+
+/* Liveness is counted in ticks rather than read from the clock. A daemon that was frozen has missed them, and
+ * so reads what has arrived before it blames a peer. */
+#define TICKS_PER_TIMEOUT 10
+#define SILENT_TICKS_MAX 8
+
+struct peers {
+    struct cluster_keys keys;
+    struct listener *listener; /* NULL without --listen */
+    uint64_t incarnation, hello_serial;
+    struct link_control *by_id, *by_session;
+    struct event *ticker; /* runs while any link is not down */
+    struct list pings;
+};
+
+/* For how long a TCP lane has been without a connection. */
+struct outage {
+    uint32_t generation;
+    unsigned ticks;
+};
+
+struct link_control {
+    struct link link;
+    UT_hash_handle in_ids, in_sessions;
+    struct task tend; /* how other threads get the control thread's attention */
+    uint64_t down_since;
+
+    /* Getting a control connection. */
+    struct dial *dial;
+    struct event *redial;
+    uint64_t redial_delay;
+    uint64_t refused_since; /* the first of an unbroken run of definite failures, or 0 */
+    struct failure dial_failure;
+    uint64_t peer_incarnation, peer_serial; /* of the latest Hello that gave us a line */
+
+    struct line *line;
+    struct buffer outbox;
+    bool outbox_failed;
+    bool heard;
+    unsigned silent_ticks;
+
+    /* The session. */
+    uint8_t key[KEY_BYTES];
+    unsigned version;
+    bool confirmed; /* the peer is known to have it too */
+    uint64_t ticket_serial;
+    union endpoint endpoint;      /* where the dialer reached the peer */
+    struct lane_dial *lane_dials; /* the dialer's, by priority */
+    uint64_t breaks;              /* counts link_break_lanes */
+    struct outage outages[PRIORITY_COUNT];
+};
+
+static inline uint64_t peers_patience(const struct node *node)
+{
+    return node->options.peer_timeout / TICKS_PER_TIMEOUT * SILENT_TICKS_MAX;
+}
+
+static inline bool session_is(const struct link *link, uint64_t session)
+{
+    return link->state == LINK_UP && link->session == session;
+}
+
+/* hello.c; only hello_init needs the lock. */
+void hello_init(struct node *node, Peer__Hello *hello);
+int hello_send(struct line *line, Peer__Hello *hello);
+/* NULL unless the message is a well-formed Hello. */
+const Peer__Hello *hello_of(const Peer__Message *message);
+bool is_node(const ProtobufCBinaryData *bytes, const struct node_id *id);
+
+/* link.c */
+void link_free(struct link *link);
+/* Hands the line what link_send has queued. */
+void link_flush(struct link *link);
+
+/* connect.c: keeps a link that is not down supplied with a control connection. */
+void connect_tend(struct link *link);
+void connect_stop(struct link *link);
+/* The link can do without its dial: a line has come. */
+void connect_succeeded(struct link *link);
+/* Whether to take a peer's dial, and if so for which link. */
+Peer__Verdict connect_judge(struct node *node, const Peer__Hello *hello, struct link **link);
+/* The control connection has broken. */
+void connect_again(struct link *link, const char *why);
+/* Ends the session or the attempt at one, and takes the link down; or waits on, if the peer restarts. */
+void connect_lose(struct link *link, const struct failure *failure);
+bool link_awaits_restart(const struct link *link);
+
+/* session.c */
+/* Makes the line the link's control connection. It resumes the link's session or else begins the line's own.
+ */
+void session_take_line(struct link *link, struct line *line, const Peer__Hello *hello, bool resume,
+                       bool dialer);
+void session_drop_line(struct link *link);
+/* Ends the session if there is one, leaves the link in the given state, and tells the ledger. */
+void session_end(struct link *link, enum link_state state, enum cause cause);
+struct link *session_find(struct node *node, uint64_t session);
+
+/* lanes.c: dials the TCP lanes. */
+int lanes_open(struct link *link);
+void lanes_close(struct link *link);
+void lanes_tend(struct link *link);
+
+/* ticker.c */
+int ticker_open(struct node *node);
+void ticker_start(struct node *node);
+
+/* listener.c. Opening fills in the port, if that is 0. */
+int listener_open(struct node *node, struct address *address, struct failure *failure);
+void listener_close(struct node *node);
+
+/* ping.c */
+void pings_close(struct node *node);

@@ -1,0 +1,109 @@
+/* Heartbeats and time limits. One timer serves all links, so that many peers cost few wake-ups. */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "daemon/peers/alarm.h"
+#include "daemon/peers/peers.h"
+
+/* Until then, 'gpurdmactl peers' can say why a link is down. */
+#define DOWN_LINK_LIFETIME (600 * SECOND)
+
+static bool is_silent(struct link_control *control)
+{
+    if (control->line && control->line->heard) {
+        control->line->heard = false;
+        control->heard = true;
+    }
+    control->silent_ticks = control->heard ? 0 : control->silent_ticks + 1;
+    control->heard = false;
+    return control->silent_ticks >= SILENT_TICKS_MAX;
+}
+
+static bool has_dead_lane(struct link *link)
+{
+    bool dead = false;
+    for (unsigned priority = 0; priority < PRIORITY_COUNT; priority++) {
+        const struct lane *lane = &link->tcp[priority];
+        struct outage *outage = &link->control->outages[priority];
+        bool stays_down = !lane->up && !link->fenced && lane->generation == outage->generation;
+        outage->ticks = stays_down ? outage->ticks + 1 : 0;
+        outage->generation = lane->generation;
+        dead |= outage->ticks >= TICKS_PER_TIMEOUT;
+    }
+    return dead;
+}
+
+static void lose(struct link *link, const char *what)
+{
+    struct failure failure;
+    set_unreachable(&failure, link->address, what, CHECK_THE_PEER);
+    connect_lose(link, &failure);
+}
+
+static void lose_to_silence(struct link *link)
+{
+    if (link->control->dial_failure.cause != CAUSE_NONE) {
+        connect_lose(link, &link->control->dial_failure);
+        return;
+    }
+    char what[64];
+    snprintf(what, sizeof(what), "no answer for %" PRIu64 " ms", peers_patience(link->node) / MILLISECOND);
+    lose(link, what);
+}
+
+static void send_heartbeat(struct link *link)
+{
+    Peer__Heartbeat heartbeat = PEER__HEARTBEAT__INIT;
+    Peer__Message message = PEER__MESSAGE__INIT;
+    message.body_case = PEER__MESSAGE__BODY_HEARTBEAT;
+    message.heartbeat = &heartbeat;
+    link_send(link, &message);
+    link->control->redial_delay = 0;
+}
+
+static void tick(struct link *link)
+{
+    /* Its requests are left to this daemon's successor. */
+    if (link->state == LINK_CONNECTING && link->node->stopping)
+        return;
+    if (is_silent(link->control))
+        lose_to_silence(link);
+    else if (link->state == LINK_UP && has_dead_lane(link))
+        lose(link, "its data connections do not come up");
+    else if (link->control->line)
+        send_heartbeat(link);
+    else
+        connect_tend(link);
+}
+
+static void on_tick(int fd, short what, void *context)
+{
+    (void)fd, (void)what;
+    struct node *node = context;
+    bool needed = false;
+    node_lock(node);
+    list_for_each (struct link, link, &node->links, in_node) {
+        if (link->state != LINK_DOWN) {
+            needed = true;
+            tick(link);
+        } else if (node->now - link->control->down_since > DOWN_LINK_LIFETIME && !ledger_is_used(link)) {
+            link_free(link);
+        }
+    }
+    node_unlock(node);
+    if (!needed)
+        event_del(node->peers->ticker);
+}
+
+int ticker_open(struct node *node)
+{
+    node->peers->ticker = event_new(node->events, -1, EV_PERSIST, on_tick, node);
+    return node->peers->ticker ? 0 : -ENOMEM;
+}
+
+void ticker_start(struct node *node)
+{
+    if (!evtimer_pending(node->peers->ticker, NULL))
+        alarm_set(node->peers->ticker, node->options.peer_timeout / TICKS_PER_TIMEOUT);
+}

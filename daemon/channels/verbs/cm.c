@@ -87,14 +87,14 @@ static void resolve_address(struct task *task)
     node_unlock(node);
     if (rdma_create_id(node->verbs->cm, &connection->id, connection, RDMA_PS_TCP))
         fail_call(connection, "rdma_create_id");
-    else if (rdma_resolve_addr(connection->id, (struct sockaddr *)&connection->source,
-                               (struct sockaddr *)&connection->target, RESOLVE_TIMEOUT_MS))
+    else if (rdma_resolve_addr(connection->id, &connection->source.any, &connection->target.any,
+                               RESOLVE_TIMEOUT_MS))
         fail_call(connection, "rdma_resolve_addr");
     node_lock(node);
 }
 
-void connection_dial(struct lane *lane, unsigned remote_rail, const struct sockaddr *source,
-                     const struct sockaddr_storage *target)
+void connection_dial(struct lane *lane, unsigned remote_rail, const union endpoint *source,
+                     const union endpoint *target)
 {
     struct verbs_connection *connection = connection_attach(lane);
     if (!connection)
@@ -103,15 +103,8 @@ void connection_dial(struct lane *lane, unsigned remote_rail, const struct socka
                                               .priority = lane->priority,
                                               .dialer_rail = lane->rail,
                                               .acceptor_rail = remote_rail};
-    if (source->sa_family == AF_INET) {
-        struct sockaddr_in any_port = *(const struct sockaddr_in *)source;
-        any_port.sin_port = 0;
-        memcpy(&connection->source, &any_port, sizeof(any_port));
-    } else {
-        struct sockaddr_in6 any_port = *(const struct sockaddr_in6 *)source;
-        any_port.sin6_port = 0;
-        memcpy(&connection->source, &any_port, sizeof(any_port));
-    }
+    connection->source = *source;
+    endpoint_set_port(&connection->source, 0);
     connection->target = *target;
     task_init(&connection->dial, resolve_address);
     control_post(connection->node, &connection->dial);

@@ -7,8 +7,6 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#define CONNECT_TIME_MIN (2 * SECOND)
-
 static struct verbs_connection *connection_of(struct connection *base)
 {
     return container_of(base, struct verbs_connection, base);
@@ -134,8 +132,7 @@ static const char *check_pulse(struct verbs_connection *connection)
     struct send_queue *send = &connection->send;
     uint64_t timeout = node->options.peer_timeout;
     if (!connection->may_post)
-        return node->now >= connection->created + MAX(timeout / 2, CONNECT_TIME_MIN) ? "connecting timed out"
-                                                                                     : NULL;
+        return node->now >= connection->created + connect_patience(node) ? "connecting timed out" : NULL;
     if (send->posted != send->freed)
         return node->now >= send->progress_at + timeout / 10 * 8 ? "the rail is silent" : NULL;
     send->wants_heartbeat = true;

@@ -54,7 +54,7 @@ struct verbs_connection {
     /* The control thread's, which uses them without the lock until the connection is established. */
     struct rdma_cm_id *id;
     struct queues queues;
-    struct sockaddr_storage source, target;
+    union endpoint source, target;
     struct greeting ours, theirs;
 
     struct ibv_qp *qp; /* set before it can reach the peer, and NULL again once it is stopped */
@@ -81,6 +81,11 @@ static inline uint64_t *op_end(struct op *op)
     return &op->scratch[0];
 }
 
+static inline uint64_t connect_patience(const struct node *node)
+{
+    return MAX(node->options.peer_timeout / 2, 2 * SECOND);
+}
+
 /* connection.c */
 struct verbs_connection *connection_attach(struct lane *lane);
 /* rdma_cm has connected it, and theirs is checked. */
@@ -92,8 +97,8 @@ void connection_break(struct verbs_connection *connection, const char *why, stru
 void connections_close(struct verbs *verbs);
 
 /* cm.c: any failure breaks the lane, later. */
-void connection_dial(struct lane *lane, unsigned remote_rail, const struct sockaddr *source,
-                     const struct sockaddr_storage *target);
+void connection_dial(struct lane *lane, unsigned remote_rail, const union endpoint *source,
+                     const union endpoint *target);
 
 /* post.c: posts what there is room for. */
 void connection_post(struct verbs_connection *connection);

@@ -108,22 +108,12 @@ static struct rail *rail_add(struct node *node, const struct rdma_cm_id *id)
     return rail;
 }
 
-static void format_address(char text[ADDRESS_MAX], struct rdma_cm_id *id)
-{
-    const struct rdma_addr *bound = &id->route.addr;
-    bool four = bound->src_addr.sa_family == AF_INET;
-    char host[INET6_ADDRSTRLEN] = "";
-    inet_ntop(bound->src_addr.sa_family,
-              four ? (const void *)&bound->src_sin.sin_addr : (const void *)&bound->src_sin6.sin6_addr, host,
-              sizeof(host));
-    snprintf(text, ADDRESS_MAX, four ? "%s:%u" : "[%s]:%u", host, ntohs(rdma_get_src_port(id)));
-}
-
 static void rail_add_listener(struct rail *rail, struct rdma_cm_id *id)
 {
     unsigned index = rail->address_count++;
     rail->listeners[index] = id;
-    format_address(rail->addresses[index], id);
+    memcpy(&rail->endpoints[index], &id->route.addr.src_storage, sizeof(union endpoint));
+    endpoint_format(&rail->endpoints[index], rail->addresses[index]);
     rail->address_list[index] = rail->addresses[index];
     rail->description.n_addresses = rail->address_count;
 }

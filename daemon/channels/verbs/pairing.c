@@ -10,7 +10,6 @@
 #include <stdlib.h>
 
 #define NEVER UINT64_MAX
-#define PROBING_TIME (3 * SECOND) /* that work waits; the round goes on after it */
 #define ROUND_PAUSE_MIN SECOND
 #define ROUND_PAUSE_MAX (60 * SECOND)
 #define REDIAL_PAUSE_MIN (5 * MILLISECOND)
@@ -27,8 +26,8 @@ struct rail_pairing {
 struct pairing {
     struct link *link;
     struct timer review;
-    uint64_t next_review; /* gathered during one */
-    uint64_t probing_until;
+    uint64_t next_review;             /* gathered during one */
+    uint64_t probing_until;           /* work waits no longer, though the round may go on */
     uint64_t next_round, round_pause; /* next_round is NEVER during one */
     uint64_t probe_after;
     unsigned refusals;
@@ -238,18 +237,14 @@ bool pairing_admit(struct lane *lane, unsigned remote_rail)
 {
     struct link *link = lane->link;
     struct pairing *pairing = link->pairing;
-    struct route route; /* for when a new control connection makes this side the dialer */
-    if (!pairing || link->dialer || remote_rail >= pairing->routes.remote_count)
+    if (!pairing || remote_rail >= pairing->routes.remote_count)
         return false;
     if (link->rails[lane->rail].paired && link->rails[lane->rail].remote_rail == remote_rail)
         return true;
-    routes_forget_tries(&pairing->routes);
-    if (!routes_best(&pairing->routes, link->node, 1U << lane->rail, 1U << remote_rail, &route))
-        return false;
     for (unsigned i = 0; i < link->node->rail_count; i++)
         if (link->rails[i].paired && (i == lane->rail || link->rails[i].remote_rail == remote_rail))
             unpair(link, i, "the peer has paired the rail anew");
-    pairing->rails[lane->rail].route = route;
+    pairing->rails[lane->rail].route = (struct route){.rail = lane->rail, .remote_rail = remote_rail};
     pair(pairing, lane->rail);
     pairing_review_soon(link);
     return true;
@@ -274,7 +269,7 @@ static struct pairing *pairing_new(struct link *link, const Peer__Hello *hello)
     pairing->link = link;
     pairing->review.fire = review;
     /* The acceptor waits for the dialer's word, but not for ever. */
-    pairing->probing_until = link->node->now + (link->dialer ? 1 : 2) * PROBING_TIME;
+    pairing->probing_until = link->node->now + (link->dialer ? 1 : 2) * connect_patience(link->node);
     restart_rounds(pairing, link->node->now);
     routes_init(&pairing->routes, hello);
     return pairing;

@@ -5,6 +5,7 @@
 #include <rdma/rdma_cma.h>
 
 #include "daemon/channels/verbs/verbs.h"
+#include "daemon/peers/address.h"
 
 #define RAIL_ADDRESSES_MAX 4
 #define QUEUE_DEPTH_MIN 8
@@ -30,6 +31,7 @@ struct rail {
 
     unsigned address_count;
     struct rdma_cm_id *listeners[RAIL_ADDRESSES_MAX];
+    union endpoint endpoints[RAIL_ADDRESSES_MAX];
     char addresses[RAIL_ADDRESSES_MAX][ADDRESS_MAX];
     char *address_list[RAIL_ADDRESSES_MAX];
     char name[IBV_SYSFS_NAME_MAX + 8];

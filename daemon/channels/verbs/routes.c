@@ -1,6 +1,5 @@
 #include "daemon/channels/verbs/routes.h"
 
-#include <event2/util.h>
 #include <string.h>
 
 _Static_assert(RAIL_ADDRESSES_MAX <= 64 / RAILS_MAX, "a word has a bit for each of a peer's addresses");
@@ -13,19 +12,21 @@ void routes_init(struct routes *routes, const Peer__Hello *hello)
         struct remote_rail *remote = &routes->remotes[i];
         remote->transport = told->transport;
         for (size_t j = 0; j < MIN(told->n_addresses, RAIL_ADDRESSES_MAX); j++) {
-            struct sockaddr *address = (struct sockaddr *)&remote->addresses[remote->address_count];
-            int size = sizeof(struct sockaddr_storage);
-            remote->address_count += evutil_parse_sockaddr_port(told->addresses[j], address, &size) == 0;
+            struct address address;
+            struct endpoints found;
+            if (address_parse(told->addresses[j], &address) == 0 &&
+                address_resolve(&address, true, &found) == 0)
+                remote->addresses[remote->address_count++] = found.at[0];
         }
     }
 }
 
-const struct sockaddr *route_source(const struct node *node, struct route route)
+const union endpoint *route_source(const struct node *node, struct route route)
 {
-    return rdma_get_local_addr(node->verbs->rails[route.rail].listeners[route.address]);
+    return &node->verbs->rails[route.rail].endpoints[route.address];
 }
 
-const struct sockaddr_storage *route_target(const struct routes *routes, struct route route)
+const union endpoint *route_target(const struct routes *routes, struct route route)
 {
     return &routes->remotes[route.remote_rail].addresses[route.remote_address];
 }
@@ -47,13 +48,13 @@ void routes_forget_tries(struct routes *routes)
 }
 
 /* Higher the fewer bits follow the common prefix, which compares across families; 0 if these differ. */
-static int closeness(const struct sockaddr *a, const struct sockaddr *b)
+static int closeness(const union endpoint *a, const union endpoint *b)
 {
-    if (a->sa_family != b->sa_family)
+    if (a->any.sa_family != b->any.sa_family)
         return 0;
-    bool four = a->sa_family == AF_INET;
-    size_t start = four ? offsetof(struct sockaddr_in, sin_addr) : offsetof(struct sockaddr_in6, sin6_addr);
-    const uint8_t *ours = (const uint8_t *)a + start, *theirs = (const uint8_t *)b + start;
+    bool four = a->any.sa_family == AF_INET;
+    const uint8_t *ours = four ? (const uint8_t *)&a->v4.sin_addr : a->v6.sin6_addr.s6_addr;
+    const uint8_t *theirs = four ? (const uint8_t *)&b->v4.sin_addr : b->v6.sin6_addr.s6_addr;
     int bits = four ? 32 : 128, common = 0;
     while (common < bits && !((ours[common / 8] ^ theirs[common / 8]) & (0x80 >> common % 8)))
         common++;
@@ -71,8 +72,7 @@ static void improve(const struct routes *routes, const struct node *node, struct
     for (unsigned i = 0; i < rail->address_count * remote->address_count; i++) {
         route.address = i / remote->address_count;
         route.remote_address = i % remote->address_count;
-        int match =
-            closeness(route_source(node, route), (const struct sockaddr *)route_target(routes, route));
+        int match = closeness(route_source(node, route), route_target(routes, route));
         if (match > *score && !(routes->tried[route.rail][route.address] & bit_of(route))) {
             *score = match;
             *best = route;

@@ -6,7 +6,7 @@
 struct remote_rail {
     uint32_t transport;
     unsigned address_count;
-    struct sockaddr_storage addresses[RAIL_ADDRESSES_MAX];
+    union endpoint addresses[RAIL_ADDRESSES_MAX];
 };
 
 /* From an address of one of our rails to an address of one of the peer's. */
@@ -29,5 +29,5 @@ bool routes_best(const struct routes *routes, const struct node *node, unsigned 
 void routes_mark(struct routes *routes, struct route route, bool tried);
 void routes_forget_tries(struct routes *routes);
 
-const struct sockaddr *route_source(const struct node *node, struct route route);
-const struct sockaddr_storage *route_target(const struct routes *routes, struct route route);
+const union endpoint *route_source(const struct node *node, struct route route);
+const union endpoint *route_target(const struct routes *routes, struct route route);

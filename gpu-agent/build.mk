@@ -7,4 +7,9 @@ $(GPU_LIB): $(call objects,gpu-agent/without_cuda.c)
 else
 $(GPU_LIB): $(call objects,$(filter-out gpu-agent/without_cuda.c,$(wildcard gpu-agent/*.c)))
 	$(archive)
+
+$(BUILD)/bin/gpurdma-agent: $(call objects,$(wildcard gpu-agent/agent/*.c)) $(GPU_LIB) $(PROTO_LIB)
+	$(call link,-lprotobuf-c -ldl)
+
+all: $(BUILD)/bin/gpurdma-agent
 endif

@@ -4,13 +4,26 @@
 #include "gpu-agent/driver.h"
 #include "proto/layout/layout.h"
 
+#define PIECES_MAX 256U
+
 struct copy_side {
     CUdeviceptr base; /* of the region; a host address serves too */
     struct cursor cursor;
-    CUcontext context; /* set on both sides of a copy between two GPUs, else NULL */
 };
 
-/* Queues the next size bytes on a stream of the current context, and advances the cursors. After a failure a
- * part may be queued. */
-CUresult pieces_copy(const struct cuda_driver *cuda, struct copy_side *dst, struct copy_side *src,
-                     uint64_t size, CUstream stream);
+/* Each piece is as long as both sides are contiguous. */
+struct pieces {
+    CUdeviceptr dsts[PIECES_MAX], srcs[PIECES_MAX];
+    size_t sizes[PIECES_MAX];
+    size_t count;
+};
+
+/* Takes the next pieces of a copy that has bytes left, and advances the cursors. */
+void pieces_take(struct pieces *pieces, struct copy_side *dst, struct copy_side *src);
+
+/* All three work in the current context. After a failure, some pieces may be on their way. */
+CUresult pieces_queue(const struct cuda_driver *cuda, struct pieces *pieces, CUstream stream);
+CUresult pieces_queue_between_gpus(const struct cuda_driver *cuda, const struct pieces *pieces, CUcontext dst,
+                                   CUcontext src, CUstream stream);
+/* For host memory that is not pinned. The last bytes may still be on their way on the legacy stream. */
+CUresult pieces_copy_unpinned(const struct cuda_driver *cuda, const struct pieces *pieces);

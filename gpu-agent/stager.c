@@ -52,15 +52,18 @@ static void pin(struct gpu_stager *stager, const struct gpu_memory *memory)
         stager->pinned = holder;
 }
 
-static CUresult copy_and_wait(struct gpu_memory *memory, struct copy_side *dst, struct copy_side *src,
-                              uint64_t size)
+static CUresult copy_and_wait(struct gpu_memory *memory, struct copy_side *dst, struct copy_side *src)
 {
     const struct cuda_driver *cuda = memory->cuda;
     CUresult result =
         memory->stream ? CUDA_SUCCESS : cuda->cuStreamCreate(&memory->stream, CU_STREAM_NON_BLOCKING);
     if (result)
         return result;
-    result = pieces_copy(cuda, dst, src, size, memory->stream);
+    while (dst->cursor.left && !result) {
+        struct pieces pieces;
+        pieces_take(&pieces, dst, src);
+        result = pieces_queue(cuda, &pieces, memory->stream);
+    }
     CUresult waited = cuda->cuStreamSynchronize(memory->stream); /* also for the part before a failure */
     return result ? result : waited;
 }
@@ -75,8 +78,7 @@ enum cause gpu_stager_copy(struct gpu_stager *stager, struct gpu_memory *memory,
         pin(stager, memory);
     if (memory_enter(memory))
         return CAUSE_STAGED_FAILED;
-    CUresult result =
-        to_gpu ? copy_and_wait(memory, &gpu, &host, size) : copy_and_wait(memory, &host, &gpu, size);
+    CUresult result = to_gpu ? copy_and_wait(memory, &gpu, &host) : copy_and_wait(memory, &host, &gpu);
     memory_leave(memory);
     return result ? CAUSE_STAGED_FAILED : CAUSE_NONE;
 }

@@ -1,0 +1,29 @@
+/* The GPUs that the agent sees. A GPU's number is its ordinal here; it gets a context at its first import. */
+#pragma once
+
+#include "gpu-agent/agent/lane.h"
+#include "proto/agent.pb-c.h"
+
+enum direction { HOST_TO_GPU, GPU_TO_HOST, GPU_TO_GPU, DIRECTION_COUNT };
+
+struct gpu {
+    int ordinal;
+    CUdevice device;
+    CUuuid uuid;
+    char uuid_text[48], name[128], pci[32];
+    bool open; /* from then on the rest is there, and the lanes are the copier's */
+    CUcontext context;
+    struct lane lanes[DIRECTION_COUNT][PRIORITY_COUNT];
+};
+
+struct gpus {
+    const struct cuda_driver *cuda;
+    struct gpu *all;
+    int count;
+};
+
+int gpus_discover(struct gpus *gpus, struct failure *failure);
+struct gpu *gpus_find(const struct gpus *gpus, ProtobufCBinaryData uuid, struct failure *failure);
+/* Makes the context and the lanes, and lets it and the open GPUs reach each other. One thread at a time. */
+int gpu_open(const struct gpus *gpus, struct gpu *gpu, struct failure *failure);
+bool gpu_can_reach(const struct gpus *gpus, const struct gpu *gpu, const struct gpu *peer);

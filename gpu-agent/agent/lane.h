@@ -1,0 +1,45 @@
+/* A stream, and the copies that run on it in order. */
+#pragma once
+
+#include "gpu-agent/pieces.h"
+#include "proto/list.h"
+
+#define LANE_MARKS 32U
+
+struct copy {
+    struct list link;
+    struct copy_side dst, src;
+    CUcontext context;        /* the GPU's; between two, the destination's */
+    CUcontext source_context; /* between two GPUs, else NULL */
+    bool mergeable;           /* it may end together with its neighbours */
+    CUresult result;
+};
+
+/* An event after some pieces. */
+struct mark {
+    CUevent event;
+    unsigned pieces;
+    unsigned ends; /* how many copies have ended by then */
+};
+
+struct lane {
+    struct list link; /* the copier's */
+    const struct cuda_driver *cuda;
+    CUcontext context;
+    CUstream stream;
+    struct list waiting, queued; /* copies with pieces left, and without */
+    struct mark marks[LANE_MARKS];
+    unsigned marks_set, marks_passed;
+    unsigned pieces; /* on the stream */
+};
+
+/* In the context, which is current. */
+CUresult lane_open(struct lane *lane, const struct cuda_driver *cuda, CUcontext context, int priority);
+/* Queues what fits, and moves the copies that have ended to the list. It does not wait. After an error the
+ * context is ruined, and nobody knows what is still running. */
+CUresult lane_advance(struct lane *lane, struct list *ended);
+
+static inline bool lane_is_idle(const struct lane *lane)
+{
+    return list_empty(&lane->waiting) && list_empty(&lane->queued);
+}

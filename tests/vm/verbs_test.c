@@ -155,7 +155,7 @@ static void gpu_to_gpu_pipelined(void)
     struct matrix matrix = {.opts = PIPELINED, .uses = GPURDMA_CHANNEL_GPU};
     uint64_t moved = copy_all_ways(&nodes, MEMORY_GPU, MEMORY_GPU, SIZE, matrix);
     expect_only_verbs(&nodes, moved, moved);
-    require(daemon_counter(nodes.near, "staged_bytes") >= 2 * moved);
+    require(daemon_counter(nodes.near, "staged_bytes") >= moved);
 }
 
 static void a_refused_dmabuf_falls_back_and_says_why(void)

@@ -140,11 +140,18 @@ static const char *check_pulse(struct verbs_connection *connection)
     return NULL;
 }
 
+/* All connections beat together, so an idle daemon wakes no more often for having many. */
+static void set_pulse(struct verbs_connection *connection)
+{
+    struct node *node = connection->node;
+    uint64_t period = node->options.peer_timeout / 10;
+    timer_set(node, &connection->pulse, (node->now / period + 1) * period);
+}
+
 static void on_pulse(struct timer *timer)
 {
     struct verbs_connection *connection = container_of(timer, struct verbs_connection, pulse);
-    struct node *node = connection->node;
-    timer_set(node, timer, node->now + node->options.peer_timeout / 10);
+    set_pulse(connection);
     /* This daemon may be the one that has stood still. */
     completions_drain(connection);
     const char *why = connection->destroyed ? NULL : check_pulse(connection);
@@ -170,7 +177,7 @@ struct verbs_connection *connection_attach(struct lane *lane)
     task_init(&connection->teardown, tear_down);
     completions_init(connection);
     list_append(&node->verbs->connections, &connection->in_verbs);
-    timer_set(node, &connection->pulse, node->now + node->options.peer_timeout / 10);
+    set_pulse(connection);
     lane_attach(lane, &connection->base);
     return connection;
 }

@@ -1,0 +1,90 @@
+#include "tests/bench/bare_gpu.h"
+
+#include <string.h>
+
+#include "tests/support/check.h"
+#include "tests/support/cleanup.h"
+#include "tests/support/gpu_memory.h"
+
+#if __has_include(<cuda.h>)
+#include "gpu-agent/driver.h"
+
+bool gpu_is_double(void)
+{
+    char name[256];
+    CUdevice device;
+    must_cuda(cuda_driver()->cuDeviceGet(&device, 0));
+    must_cuda(cuda_driver()->cuDeviceGetName(name, sizeof(name), device));
+    return strcasestr(name, "double");
+}
+
+static void free_pinned(void *address)
+{
+    must_cuda(cuda_driver()->cuMemFreeHost(address));
+}
+
+static void free_on_device(void *address)
+{
+    must_cuda(cuda_driver()->cuMemFree((CUdeviceptr)address));
+}
+
+static struct buffer bare_twin(const struct buffer *buffer, uint64_t seed)
+{
+    struct buffer twin = {.kind = buffer->kind, .size = buffer->size};
+    if (buffer->kind == MEMORY_GPU) {
+        CUdeviceptr address;
+        must_cuda(cuda_driver()->cuMemAlloc(&address, twin.size));
+        twin.address = cleanup_add(free_on_device, (void *)address);
+    } else {
+        void *address;
+        must_cuda(cuda_driver()->cuMemHostAlloc(&address, twin.size, 0));
+        twin.address = cleanup_add(free_pinned, address);
+    }
+    buffer_fill(&twin, seed);
+    return twin;
+}
+
+static void copy_many(struct stream *stream, const struct buffer *dst, const struct buffer *src,
+                      CUstream queue, unsigned count)
+{
+    for (unsigned i = 0; i < count; i++) {
+        unsigned slot = i % stream->work.window;
+        CUdeviceptr to = (CUdeviceptr)dst->address + slot * stream->work.size;
+        CUdeviceptr from = (CUdeviceptr)src->address + stream_next_source(stream, slot);
+        must_cuda(cuda_driver()->cuMemcpyAsync(to, from, stream->work.size, queue));
+    }
+    must_cuda(cuda_driver()->cuStreamSynchronize(queue));
+}
+
+double bare_gpu_copies(struct stream *stream)
+{
+    uint64_t mark = cleanup_mark();
+    CUstream queue;
+    gpu_enter();
+    struct buffer src = bare_twin(stream->ends.src, SOURCE_SEED), dst = bare_twin(stream->ends.dst, 0);
+    must_cuda(cuda_driver()->cuStreamCreate(&queue, CU_STREAM_NON_BLOCKING));
+    copy_many(stream, &dst, &src, queue, stream->work.window);
+    uint64_t began = clock_now();
+    copy_many(stream, &dst, &src, queue, stream->work.count);
+    uint64_t took = clock_now() - began;
+    stream_check(stream, &dst);
+    must_cuda(cuda_driver()->cuStreamDestroy(queue));
+    cleanup_to(mark);
+    gpu_leave();
+    return mib_per_second(stream->work.size * stream->work.count, took);
+}
+
+#else
+
+bool gpu_is_double(void)
+{
+    return false;
+}
+
+double bare_gpu_copies(struct stream *stream)
+{
+    (void)stream;
+    fail_because("%s", gpu_problem());
+}
+
+#endif

@@ -1,0 +1,12 @@
+# make bench [B=GROUP] [GUESTS=1]; 'build/tests/bench --help' has the options for tuning.
+.PHONY: bench
+BENCH         := $(BUILD)/tests/bench
+BENCH_SOURCES := $(wildcard tests/bench/*.c) $(filter-out tests/support/cases.c,$(wildcard tests/support/*.c))
+
+$(BENCH): $(call objects,$(BENCH_SOURCES)) $(GPU_LIB) $(PROTO_LIB) $(LIBGPURDMA)
+	$(call link,$(LINK_GPURDMA) -ljansson -lprotobuf-c -lcrypto -ldl -lm)
+
+bench: all $(BENCH)
+	@$(BENCH) --list $(B) >/dev/null
+	@tests/bench/install-ucx $(BUILD)/ucx
+	@BUILD=$(BUILD) $(BENCH) $(if $(filter 1,$(GUESTS)),--guests scripts/guest) $(B)

@@ -1,0 +1,49 @@
+/* A row is one target: some work, done by gpurdma and by a peer in turn. A file of rows joins a group through
+ * the table in main.c. */
+#pragma once
+
+#include "proto/basics.h"
+
+#define PEER_SETTINGS_MAX 2
+
+enum unit { MIB_PER_SECOND, MILLION_PER_SECOND, MICROSECONDS, PERCENT_OF_A_CORE, MEBIBYTES };
+enum place { ON_HOST, IN_GUEST, ON_GPU };
+
+/* One series of measurements. What prepare makes lasts until its end. */
+struct series {
+    const void *work; /* the row's */
+    bool pinned;
+    bool rehearsal; /* only to see that it runs: do little work */
+    void *rig;      /* what prepare returned */
+};
+
+struct peer {
+    const char *name;
+    unsigned settings;            /* how many it has, if more than one; the best counts */
+    const char *(*problem)(void); /* why it cannot run, or NULL; optional */
+    double (*measure)(const struct series *series, unsigned setting);
+};
+
+struct row {
+    const char *title;
+    enum unit unit;
+    enum place place;
+    double target; /* a ratio to the peer; without a peer, a figure to stay below */
+    const struct peer *peer;
+    const void *work;
+    void *(*prepare)(const struct series *series);
+    /* Times completed work, and checks what it did. */
+    double (*measure)(const struct series *series);
+};
+
+struct rows {
+    const struct row *rows;
+    size_t count;
+};
+
+extern const struct rows copy_rows, idle_rows, verbs_rows, gpu_rows;
+
+static inline double mib_per_second(uint64_t bytes, uint64_t nanoseconds)
+{
+    return (double)bytes / MIB * SECOND / (double)nanoseconds;
+}

@@ -208,7 +208,7 @@ int gpurdma_share_set(gpurdma_region *const *regions, size_t count, unsigned acc
     random_fill(grant->secret, sizeof(grant->secret));
     grant->access = access;
     grant->count = (uint32_t)count;
-    for (size_t i = 0; i < count; i++)
+    for (uint32_t i = 0; i < grant->count; i++)
         grant->members[i] = (struct grant_member){.grant = grant, .region = regions[i]};
     status = link_run(regions[0]->client, 0, share, &(struct sharing){grant, token});
     if (status < 0)

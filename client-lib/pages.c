@@ -75,7 +75,7 @@ static int describe(struct submission *submission, struct side dst, struct side 
     entry->src_at = block->offset + bytes;
     entry->dst_layout_bytes = entry->src_layout_bytes = (uint32_t)bytes;
 
-    struct extent to, from;
+    struct extent to = {0}, from = {0};
     int status = encode(block->address, dst, count, page_size, &to);
     if (status == 0)
         status = encode((uint8_t *)block->address + bytes, src, count, page_size, &from);

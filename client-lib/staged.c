@@ -147,7 +147,7 @@ static int start(gpurdma_client *client)
 {
     struct staged *staged = &client->staged;
     int status = staged->bounce ? 0 : make_bounce(staged);
-    if (status != 0)
+    if (!staged->bounce)
         return status;
     staged->bounce->posted = staged->bounce->done = staged->bounce->server_asleep = 0;
     staged->stopping = false;

@@ -82,11 +82,11 @@ void grants_drop_region(gpurdma_region *region)
         forget(region->client, member->grant);
 }
 
-static const gpurdma_region *lost_member(const struct grant *grant)
+static const struct grant_member *lost_member(const struct grant *grant)
 {
     for (uint32_t i = 0; i < grant->count; i++)
         if (region_lost(grant->members[i].region))
-            return grant->members[i].region;
+            return &grant->members[i];
     return NULL;
 }
 
@@ -152,9 +152,9 @@ static int share(gpurdma_client *client, void *argument, bool online)
 {
     (void)online;
     const struct sharing *sharing = argument;
-    const gpurdma_region *lost = lost_member(sharing->grant);
+    const struct grant_member *lost = lost_member(sharing->grant);
     if (lost)
-        return fail_lost(lost);
+        return fail_lost(lost->region);
     Ctl__Share body;
     Ctl__Call call = CALL_OF(SHARE, share, &body);
     int status = describe(sharing->grant, &body);

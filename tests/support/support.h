@@ -39,4 +39,5 @@
 #include "tests/support/pattern.h"
 #include "tests/support/process.h"
 #include "tests/support/relay.h"
+#include "tests/support/scene.h"
 #include "tests/support/scratch.h"

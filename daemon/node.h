@@ -1,10 +1,10 @@
 /* One daemon's state.
  *
- * Three kinds of thread run it: the engine moves data, the control thread serves sockets through libevent, and
- * workers do what is slow. One lock guards all state, and every function in the daemon expects it to be held
- * unless its comment says otherwise. The engine hands it over between turns; the control thread takes it only
- * to act on a message that it has already read and parsed, and does no I/O, pinning or cryptography under it.
- * libevent's objects belong to the control thread alone: others reach it through control_post. */
+ * Three kinds of thread run it: the engine moves data, the control thread serves sockets through libevent,
+ * and workers do what is slow. One lock guards all state, and every function in the daemon expects it to be
+ * held unless its comment says otherwise. The engine hands it over between turns; the control thread takes it
+ * only to act on a message that it has already read and parsed, and does no I/O, pinning or cryptography
+ * under it. libevent's objects belong to the control thread alone: others reach it through control_post. */
 #pragma once
 
 #include <pthread.h>
@@ -25,10 +25,11 @@ struct options {
 };
 
 #define COUNTERS(X)                                                                                          \
-    X(requests) X(failed_requests) X(staged_bytes) X(retries) X(fences) X(atomics) X(repeated_atomics)       \
-    X(tcp_bytes_sent) X(tcp_bytes_received) X(tcp_zero_copy_bytes) X(verbs_bytes_written)                    \
-    X(verbs_bytes_read) X(verbs_posts) X(verbs_work_requests) X(verbs_inline) X(verbs_flushes)               \
-    X(memcpy_bytes) X(gpu_bytes) X(library_bytes)
+    X(requests)                                                                                              \
+    X(failed_requests) X(staged_bytes) X(retries) X(fences) X(atomics) X(repeated_atomics) X(tcp_bytes_sent) \
+        X(tcp_bytes_received) X(tcp_zero_copy_bytes) X(verbs_bytes_written) X(verbs_bytes_read)              \
+            X(verbs_posts) X(verbs_work_requests) X(verbs_inline) X(verbs_flushes) X(memcpy_bytes)           \
+                X(gpu_bytes) X(library_bytes)
 
 /* Byte counters count payload only. */
 struct counters {

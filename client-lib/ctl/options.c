@@ -9,6 +9,8 @@
 
 #include "proto/message.h"
 
+#include "proto/number.h"
+
 enum { WORD = 1, SOCKET, JSON, VERSION, HELP = 'h', MISSING_VALUE = ':' };
 
 static const struct option table[] = {
@@ -43,43 +45,10 @@ static bool parse_integer(const char *text, long min, long max, int *value)
     return true;
 }
 
-/* Returns what follows a plain decimal number, or NULL. */
-static const char *parse_decimal(const char *text, double *value)
-{
-    char *end;
-    *value = strtod(text, &end);
-    return end != text && end == text + strspn(text, "0123456789.") ? end : NULL;
-}
-
 static bool parse_seconds(const char *text, double *seconds)
 {
     const char *rest = parse_decimal(text, seconds);
     return rest && (!*rest || !strcmp(rest, "s")) && *seconds > 0 && *seconds <= 86400;
-}
-
-/* K, KB and KiB, in either case, are all 1,024 bytes. Returns 0 for an unknown unit. */
-static uint64_t unit_bytes(const char *unit)
-{
-    static const char prefixes[] = "KMGT";
-    if (!*unit || !strcasecmp(unit, "B"))
-        return 1;
-    const char *prefix = strchr(prefixes, toupper((unsigned char)*unit++));
-    if (!prefix || (*unit && strcasecmp(unit, "B") != 0 && strcasecmp(unit, "iB") != 0))
-        return 0;
-    return KIB << 10 * (prefix - prefixes);
-}
-
-static bool parse_size(const char *text, uint64_t *size)
-{
-    double number;
-    const char *unit = parse_decimal(text, &number);
-    if (!unit)
-        return false;
-    number *= (double)unit_bytes(unit + strspn(unit, " "));
-    if (number < sizeof(uint64_t) || number > (double)(MIB * MIB))
-        return false;
-    *size = (uint64_t)number;
-    return true;
 }
 
 static bool parse_channel(const char *text, unsigned *channel)
@@ -97,7 +66,9 @@ static const char *take_value(struct options *options, int option, const char *t
     case OPTION_GPU:
         return parse_integer(text, 0, 1023, &options->device) ? NULL : "a CUDA device ordinal, such as 0";
     case OPTION_SIZE:
-        return parse_size(text, &options->size) ? NULL : "8 bytes to 1 TiB, such as 4096, 64M or 1.5GiB";
+        return parse_size(text, sizeof(uint64_t), MIB * MIB, &options->size)
+                   ? NULL
+                   : "8 bytes to 1 TiB, such as 4096, 64M or 1.5GiB";
     case OPTION_SECONDS:
         return parse_seconds(text, &options->seconds) ? NULL : "a time of up to a day, such as 2 or 0.5";
     case OPTION_CHANNEL:

@@ -31,6 +31,8 @@ struct mailbox {
 };
 
 int mailbox_open(struct node *node);
+/* Runs what is left once the event loop has ended. */
+void mailbox_drain(struct node *node);
 void mailbox_close(struct node *node);
 /* Runs the task on the control thread. It is entered with the lock, and may drop it for a while. */
 void control_post(struct node *node, struct task *task);
@@ -45,7 +47,7 @@ struct work {
 struct workers {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    struct list queue;
+    struct list queue; /* struct work */
     unsigned threads, idle, queued;
     bool closing;
 };
@@ -53,4 +55,5 @@ struct workers {
 void workers_open(struct node *node);
 /* Without the lock. Waits for work that has begun. */
 void workers_close(struct node *node);
-void work_start(struct node *node, struct work *work, void (*run)(struct work *), void (*done)(struct work *));
+void work_start(struct node *node, struct work *work, void (*run)(struct work *),
+                void (*done)(struct work *));

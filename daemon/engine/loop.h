@@ -25,8 +25,9 @@ struct poller {
 
 struct timer {
     uint64_t when;
-    size_t place; /* in the heap, from 1; 0 if not set */
     void (*fire)(struct timer *timer);
+    size_t place;                         /* 0 if not set */
+    struct timer *child, *sibling, *prev; /* a pairing heap, so that setting one cannot fail */
 };
 
 /* Something that waits for a rare event: a link coming up, a grant resolved, a gate falling quiet. Whoever
@@ -46,17 +47,15 @@ struct engine {
     struct watch **watches; /* by descriptor, since an event can outlive its watch */
     size_t watch_capacity;
     struct list pollers, waiters, finished_ops, deferred;
-    struct timer **timers;
-    size_t timer_count, timer_capacity;
-    struct list spare_transfers, spare_chunks;
-    size_t spare_transfer_count, spare_chunk_count;
+    struct timer *timers; /* the earliest */
 };
 
 int engine_open(struct node *node);
 int engine_start(struct node *node);
 void engine_stop(struct node *node); /* without the lock */
 void engine_close(struct node *node);
-void engine_wake_if_needed(struct node *node);
+/* Whether the engine sleeps though it has work. If so, the caller has to write to wake_fd. */
+bool engine_claim_wake(struct node *node);
 
 /* Starts watching for epoll events, or changes them. */
 int engine_watch(struct node *node, struct watch *watch, uint32_t events);
@@ -72,6 +71,7 @@ void engine_defer(struct node *node, struct task *task);
 /* A zeroed timer with fire set is ready for use. Setting it again moves it. */
 void timer_set(struct node *node, struct timer *timer, uint64_t when);
 void timer_clear(struct node *node, struct timer *timer);
+void timers_fire_due(struct node *node);
 
 void waiter_init(struct waiter *waiter, void (*check)(struct waiter *));
 void engine_wait(struct node *node, struct waiter *waiter);

@@ -36,7 +36,7 @@ struct pass {
     struct lease *lease; /* or NULL */
 };
 
-/* Enters all of the gates, or none and returns why. The lease is named by its id, and needs a grant. */
+/* Enters all of the gates, or none and returns why. A lease must be the region owner's. */
 enum cause pass_enter(struct pass *pass, struct region *region, struct grant *grant, uint64_t lease);
 /* Does nothing for a zeroed pass, or a second time. */
 void pass_leave(struct pass *pass);

@@ -1,4 +1,5 @@
-/* A region as the daemon reaches it: a client's memory, staging, or a peer's region as the peer described it. */
+/* A region as the daemon reaches it: a client's memory, staging, or a peer's region as the peer described it.
+ */
 #pragma once
 
 #include "daemon/memory/gate.h"
@@ -48,9 +49,15 @@ struct region {
     bool released; /* closed, and its memory let go */
 };
 
-/* Neither needs the lock until the region is known to others. */
+/* None of these needs the lock until the region is known to others. */
 struct region *region_new(struct node *node, uint64_t size);
 int region_map(struct region *region, int fd, uint64_t offset, struct failure *failure); /* takes fd */
+/* Spares the engine the page faults. */
+void region_prefault(struct region *region);
+void region_unmap(struct region *region);
+
+/* The client then lasts until the region has been closed and released. */
+void region_set_owner(struct region *region, struct client *client, uint32_t handle);
 
 static inline struct region *region_ref(struct region *region)
 {

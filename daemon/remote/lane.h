@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/engine/op.h"
+#include "daemon/remote/id_table.h"
 #include "proto/wire.h"
 
 struct connection;
@@ -21,13 +22,6 @@ struct connection_ops {
 struct connection {
     const struct connection_ops *ops;
     struct lane *lane;
-};
-
-/* A growing table from small numbers to pointers. */
-struct id_table {
-    void **entries;
-    uint32_t *free_ids;
-    uint32_t capacity, free_count;
 };
 
 struct lane {
@@ -55,7 +49,8 @@ void lane_set_up(struct lane *lane);
 void lane_break(struct lane *lane, const char *why);
 
 /* For connections. lane_receive takes a whole frame, 8-byte aligned, of a length between the header's and
- * FRAME_LENGTH_MAX; not WRITE, READ or DATA. If it returns false, the peer broke the protocol: break the lane. */
+ * FRAME_LENGTH_MAX; not WRITE, READ or DATA. If it returns false, the peer broke the protocol: break the
+ * lane. */
 bool lane_receive(struct lane *lane, const struct frame *frame);
 void lane_finish(struct op *op, enum cause cause);
 struct op *lane_find_call(const struct lane *lane, uint32_t call);
@@ -67,4 +62,5 @@ uint64_t lane_remote_key(const struct op *op, uint64_t offset, uint64_t *address
 /* For the engine. */
 void lane_start(struct node *node, struct op *op);
 void lane_drop_window(struct lane *lane, struct window *window);
+void lane_send(struct lane *lane, const struct frame *frame);
 void lane_answer(struct lane *lane, uint32_t call, enum cause cause);

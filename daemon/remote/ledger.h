@@ -5,17 +5,21 @@
 #include "proto/cause.h"
 #include "proto/peer.pb-c.h"
 
+struct lane;
 struct link;
 
 struct ledger {
     struct grant *grants;       /* the peer's, that clients here have attached */
     struct list holders;        /* the gates here that the peer holds */
+    struct list draining;       /* those that it has been asked to drain, oldest first */
     struct list questions;      /* the peer's messages that wait for their answer */
     struct atomic_slots *sent;  /* our atomics */
     struct atomic_log *applied; /* the peer's */
     uint64_t last_drain;
     struct timer fence_timer;
-    bool settled; /* the peer has answered our Stopping */
+    bool peer_stopping;  /* so nothing new is begun */
+    bool settled;        /* the peer has answered our Stopping */
+    unsigned awaits_ops; /* questions that are answered when ops end */
 };
 
 void ledger_init(struct link *link);
@@ -28,3 +32,15 @@ bool ledger_receive(struct link *link, const Peer__Message *message);
 /* The session is over and its lanes are broken, or none could be begun. With CAUSE_RETRY, for an announced
  * restart, requests wait for the next session; with any other cause they fail, as link->failure describes. */
 void ledger_end(struct link *link, enum cause cause);
+
+/* Wraps the body in a Message and sends it. */
+void ledger_send(struct link *link, Peer__Message__BodyCase kind, ProtobufCMessage *body);
+/* Whether a connection broke with work on it, and the peer may not have noticed yet. */
+bool ledger_has_lost_work(struct link *link);
+/* Walks the link's lanes, from NULL to NULL. */
+struct lane *link_next_lane(struct link *link, const struct lane *lane);
+
+/* This daemon is stopping: tells the peer, which answers by setting settled. */
+void ledger_announce_stop(struct link *link);
+/* Then cuts the peer off for good, without a word about grants: they go on under the next daemon. */
+void ledger_cut_off(struct link *link);

@@ -55,7 +55,7 @@ static const char *const *command_line(const struct daemon *daemon)
         words = with_option(words, "--advertise", options->advertise);
     }
     if (!options->verbs)
-        words = words_join(words, WORDS("--no-verbs"));
+        words = words_join(words, WORDS("--verbs", "no"));
     return words_join(words, options->arguments);
 }
 

@@ -7,7 +7,7 @@
 
 struct daemon_options {
     bool local;         /* no --listen */
-    bool verbs;         /* without this, --no-verbs */
+    bool verbs;         /* without this, --verbs no */
     const char *listen; /* default: port 0 of $TEST_LISTEN_HOST, else of $GUEST_ADDR0, else of 127.0.0.1 */
     const char *advertise;
     const char *key_file;           /* default: one key for the whole program */

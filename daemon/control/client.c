@@ -1,0 +1,131 @@
+#include "daemon/control/client.h"
+
+#include "daemon/base/log.h"
+#include "daemon/control/call.h"
+#include "daemon/control/control.h"
+#include "daemon/control/socket.h"
+#include "daemon/engine/flow.h"
+
+void client_unref(struct client *client)
+{
+    if (--client->refs)
+        return;
+    staged_free(client);
+    flows_free(client);
+    free(client->handles.table);
+    free(client);
+}
+
+static bool is_released(const struct client *client)
+{
+    const struct region *bounce = client->staged.slots.region;
+    return !client->intake.running_count && !client->unreleased && !client->lease_count &&
+           (!bounce || bounce->released);
+}
+
+static void say_last_words(struct client *client)
+{
+    Ctl__Reply reply = CTL__REPLY__INIT;
+    Ctl__Goodbye goodbye = CTL__GOODBYE__INIT;
+    if (client->close_serial) {
+        reply.serial = client->close_serial;
+    } else {
+        goodbye.wait_ms =
+            client->node->stopping ? (uint32_t)(client->node->options.restart_wait / MILLISECOND) : 0;
+        reply.goodbye = &goodbye;
+    }
+    socket_send(client, &reply, NULL, 0);
+    socket_hang_up(client);
+}
+
+static void finish_closing(struct waiter *waiter)
+{
+    struct client *client = container_of(waiter, struct client, farewell);
+    struct node *node = client->node;
+    /* A registration that is under way may be pinning the bounce slots, and nothing else can use them now. */
+    if (!client->registering && !client->unreleased)
+        staging_close(&client->staged.slots, CAUSE_OWNER_GONE);
+    if (client->registering || !is_released(client)) {
+        engine_wait(node, waiter);
+        return;
+    }
+    intake_close(client);
+    say_last_words(client);
+    client->closed = true;
+    task_cancel(&client->expulsion);
+    list_remove(&client->in_node);
+    node->control->client_count--;
+    engine_changed(node);
+    client_unref(client);
+}
+
+void client_end_restating(struct client *client)
+{
+    if (!client->restating)
+        return;
+    client->restating = false;
+    client->node->registry->restating_clients--;
+    engine_changed(client->node);
+}
+
+void client_close(struct client *client, bool dead)
+{
+    struct node *node = client->node;
+    if (client->closed)
+        return;
+    if (dead || node->stopping)
+        staged_abandon(client, CAUSE_OWNER_GONE);
+    if (client->closing)
+        return;
+    client->closing = true;
+    client_end_restating(client);
+    pending_drop_all(client);
+    transfers_abort(node, &(struct transfer_match){.client = client}, CAUSE_CANCELLED);
+    for (uint32_t number = 1; number < client->handles.capacity; number++) {
+        struct handle *handle = handle_find(&client->handles, number);
+        if (handle && handle->own)
+            region_close(handle->own, CAUSE_OWNER_GONE);
+        if (handle)
+            handle_remove(&client->handles, number);
+    }
+    list_for_each (struct lease, lease, &client->leases, in_client)
+        lease_close(lease);
+    engine_wait(node, &client->farewell);
+    engine_changed(node);
+}
+
+static void close_expelled(struct task *task)
+{
+    client_close(container_of(task, struct client, expulsion), true);
+}
+
+void client_expel(struct client *client, const char *why)
+{
+    if (client->expelled || client->closed)
+        return;
+    log_warning("client %llu (pid %d, job '%s') is disconnected: %s", (unsigned long long)client->id,
+                (int)client->pid, client->job, why);
+    client->expelled = true;
+    control_post(client->node, &client->expulsion);
+}
+
+struct client *client_new(struct node *node, pid_t pid, uid_t uid)
+{
+    struct client *client = calloc(1, sizeof(*client));
+    if (!client)
+        return NULL;
+    client->node = node;
+    client->refs = 1;
+    client->id = ++node->control->last_client_id;
+    client->pid = pid;
+    client->uid = uid;
+    list_init(&client->pending);
+    list_init(&client->grants);
+    list_init(&client->leases);
+    waiter_init(&client->farewell, finish_closing);
+    task_init(&client->expulsion, close_expelled);
+    staged_init(client);
+    list_append(&node->clients, &client->in_node);
+    node->control->client_count++;
+    return client;
+}

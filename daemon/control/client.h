@@ -1,0 +1,60 @@
+/* A program that is connected to the daemon. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "daemon/channels/staged.h"
+#include "daemon/engine/intake.h"
+#include "daemon/memory/handle.h"
+#include "proto/control.pb-c.h"
+#include "proto/message.h"
+
+#define CLIENTS_MAX 16384U
+#define CLIENT_CALLS_MAX 4096U /* unanswered; more wait in the socket */
+
+struct client {
+    struct node *node;
+    struct list in_node;
+    unsigned refs;
+    uint64_t id;
+
+    /* The tenant. */
+    pid_t pid;
+    uid_t uid;
+    char job[64];
+
+    struct client_socket *socket; /* NULL once it is closed */
+    bool greeted, restating;
+    bool registering; /* later calls may depend on it, so they wait in the socket */
+    bool closing, closed, expelled;
+    uint64_t close_serial; /* of its Close call, or 0 */
+    struct list pending;   /* calls that wait for their answer */
+    unsigned pending_count, releases;
+    struct waiter farewell;
+    struct task expulsion;
+
+    struct intake intake;
+    struct staged staged;
+    struct handles handles;
+    struct flow *flows;
+    struct list grants, leases;
+    size_t granted_members, lease_count;
+    unsigned unreleased; /* regions */
+    uint64_t requests, bytes;
+};
+
+struct client *client_new(struct node *node, pid_t pid, uid_t uid);
+
+static inline struct client *client_ref(struct client *client)
+{
+    client->refs++;
+    return client;
+}
+
+void client_unref(struct client *client);
+/* Ends its requests and releases all that it has, then answers its Close or says Goodbye, and hangs up. If it
+ * is dead, or the daemon is stopping, its library thread is not waited for. */
+void client_close(struct client *client, bool dead);
+/* It broke the protocol. Safe from within any callback. */
+void client_expel(struct client *client, const char *why);
+void client_end_restating(struct client *client);

@@ -1,0 +1,29 @@
+/* The Unix socket on which clients arrive, and the daemon's orderly stop. */
+#pragma once
+
+#include "daemon/node.h"
+#include "proto/cause.h"
+
+struct control {
+    struct node *node;
+    int listener, lock_file;
+    struct event *accepting, *retrying;
+    uint64_t last_client_id;
+    unsigned client_count;
+    int own_pidfd;             /* or -1 */
+    pthread_mutex_t pool_lock; /* taken before the node's, by workers that make the pool */
+
+    enum { STOP_SETTLING, STOP_CLOSING_CLIENTS, STOP_CLOSING_POOL } stop_stage;
+    bool stopped_cleanly;
+    struct waiter stop_waiter;
+    struct timer stop_timer;
+    struct task exiting;
+};
+
+/* listener.c, on the control thread. */
+int control_open(struct node *node, struct failure *failure);
+void control_stop_listening(struct node *node);
+void control_close(struct node *node);
+
+/* stop.c: settles what cannot be repeated, sends clients and peers off to wait, and ends the event loop. */
+void node_stop(struct node *node);

@@ -1,0 +1,139 @@
+/* The table of calls, and those that need only a few lines. */
+#include <unistd.h>
+
+#include "daemon/channels/gpu/gpu.h"
+#include "daemon/control/call.h"
+#include "daemon/control/control.h"
+#include "daemon/control/socket.h"
+#include "proto/text.h"
+
+static int accept_hello(const struct call *call, struct failure *failure)
+{
+    struct client *client = call->client;
+    const Ctl__Hello *hello = call->body->hello;
+    if (hello->oldest_version > CONTROL_VERSION || hello->newest_version < CONTROL_VERSION_OLDEST)
+        return failure_set(failure, CAUSE_VERSION,
+                           "the library speaks protocol versions %u to %u, and gpurdmad %s speaks %u to %u; "
+                           "upgrade the older of the two",
+                           hello->oldest_version, hello->newest_version, GPURDMA_VERSION,
+                           CONTROL_VERSION_OLDEST, CONTROL_VERSION);
+    if (!hello->rings)
+        return 0;
+    if (client->node->control->client_count > CLIENTS_MAX)
+        return failure_set(failure, CAUSE_QUOTA, "the daemon has its limit of %u clients; close some",
+                           CLIENTS_MAX);
+    if (call->message->fd_count != 2)
+        return failure_set(failure, CAUSE_INVALID, "a Hello with rings needs two descriptors");
+    int rings = message_take_fd(call->message, 0);
+    return intake_open(client, rings, message_take_fd(call->message, 1), failure);
+}
+
+static void call_hello(const struct call *call)
+{
+    struct client *client = call->client;
+    struct node *node = client->node;
+    const Ctl__Hello *hello = call->body->hello;
+    struct failure failure;
+    if (accept_hello(call, &failure) < 0) {
+        reply_failure(client, call->serial, &failure);
+        return;
+    }
+    client->greeted = true;
+    text_clean(client->job, sizeof(client->job), hello->job);
+    client->restating = hello->restating && hello->rings;
+    node->registry->restating_clients += client->restating;
+
+    Ctl__Welcome welcome = CTL__WELCOME__INIT;
+    welcome.version = MIN(hello->newest_version, CONTROL_VERSION);
+    welcome.node = (ProtobufCBinaryData){sizeof(node->id.bytes), node->id.bytes};
+    welcome.wants_dmabuf = node->rail_count > 0;
+    welcome.wants_ipc = agent_is_available(node);
+    Ctl__Reply reply = CTL__REPLY__INIT;
+    reply.serial = call->serial;
+    reply.welcome = &welcome;
+    int fds[] = {client->intake.doorbell.fd, node->control->own_pidfd, agent_lifeline(node)};
+    if (fds[1] < 0)
+        fds[1] = fds[2];
+    socket_send(client, &reply, fds, hello->rings ? ARRAY_SIZE(fds) : 0);
+}
+
+static void call_set_bounce(const struct call *call)
+{
+    struct failure failure = {0};
+    staged_open(call->client, message_take_fd(call->message, 0), &failure);
+    reply_failure(call->client, call->serial, &failure);
+}
+
+static void call_open_lease(const struct call *call)
+{
+    reply_cause(call->client, call->serial, lease_open(call->client, call->body->open_lease->lease));
+}
+
+static void call_set_queue(const struct call *call)
+{
+    uint32_t queue = call->body->set_queue->queue;
+    if (queue < RING_QUEUES)
+        intake_set_queue(call->client, queue, message_take_fd(call->message, 0));
+    reply_cause(call->client, call->serial, queue < RING_QUEUES ? CAUSE_NONE : CAUSE_INVALID);
+}
+
+static void call_restated(const struct call *call)
+{
+    client_end_restating(call->client);
+    reply_cause(call->client, call->serial, CAUSE_NONE);
+}
+
+static void call_close(const struct call *call)
+{
+    call->client->close_serial = call->serial;
+    client_close(call->client, false);
+}
+
+static const struct {
+    void (*handle)(const struct call *call);
+    bool needs_rings;
+} handlers[] = {
+    [CTL__CALL__BODY_HELLO] = {call_hello, false},
+    [CTL__CALL__BODY_ADD] = {call_register, true},
+    [CTL__CALL__BODY_SET_BOUNCE] = {call_set_bounce, true},
+    [CTL__CALL__BODY_RELEASE] = {call_release, true},
+    [CTL__CALL__BODY_SHARE] = {call_share, true},
+    [CTL__CALL__BODY_REVOKE] = {call_revoke, true},
+    [CTL__CALL__BODY_ATTACH] = {call_attach, true},
+    [CTL__CALL__BODY_QUERY] = {call_query, true},
+    [CTL__CALL__BODY_OPEN_LEASE] = {call_open_lease, true},
+    [CTL__CALL__BODY_SET_QUEUE] = {call_set_queue, true},
+    [CTL__CALL__BODY_RESTATED] = {call_restated, true},
+    [CTL__CALL__BODY_CLOSE] = {call_close, false},
+    [CTL__CALL__BODY_REPORT] = {call_report, false},
+    [CTL__CALL__BODY_PING] = {call_ping, false},
+};
+
+static int check_call(const struct call *call, size_t kind, struct failure *failure)
+{
+    if (kind >= ARRAY_SIZE(handlers) || !handlers[kind].handle)
+        return failure_set(failure, CAUSE_VERSION, "gpurdmad %s does not know this call; upgrade it",
+                           GPURDMA_VERSION);
+    if (call->client->greeted == (kind == CTL__CALL__BODY_HELLO))
+        return failure_set(failure, CAUSE_INVALID, "the first call, and no other, must be a Hello");
+    if (handlers[kind].needs_rings && !call->client->intake.rings)
+        return failure_set(failure, CAUSE_INVALID, "this call needs a Hello with rings");
+    if (call->message->fds_lost)
+        return failure_set(failure, CAUSE_NO_MEMORY,
+                           "the daemon is out of descriptors; release some regions, or raise LimitNOFILE=");
+    return 0;
+}
+
+void call_dispatch(struct client *client, struct message *message)
+{
+    const Ctl__Call *body = (const Ctl__Call *)message->body;
+    struct call call = {client, body->serial, body, message};
+    struct failure failure;
+    if (check_call(&call, body->body_case, &failure) < 0)
+        reply_failure(client, call.serial, &failure);
+    else
+        handlers[body->body_case].handle(&call);
+    client->intake.messages_read++;
+    if (client->intake.awaits_message || body->body_case == CTL__CALL__BODY_HELLO)
+        intake_activate(client);
+}

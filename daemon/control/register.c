@@ -1,0 +1,274 @@
+/* Registration, all or nothing, in three stages: a worker maps and pins, the agent imports, and a worker
+ * makes ready the staging that the regions turn out to need. */
+#include <stdio.h>
+#include <unistd.h>
+
+#include "daemon/channels/gpu/gpu.h"
+#include "daemon/channels/verbs/verbs.h"
+#include "daemon/control/call.h"
+#include "daemon/control/control.h"
+#include "daemon/control/socket.h"
+#include "proto/shm.h"
+#include "proto/text.h"
+
+#define CLIENT_REGIONS_MAX (1U << 18)
+#define REGION_BYTES_MAX (1ULL << 46)
+
+struct entry {
+    struct registration *registration;
+    const Ctl__RegionSpec *spec;
+    size_t first_fd;
+    struct region *region;
+    struct agent_call import;
+};
+
+struct registration {
+    struct client *client;
+    uint64_t serial;
+    struct message message;
+    struct work work;
+    struct task continuing;
+    struct failure failure;
+    size_t imports;
+    bool needs_pool, needs_bounce;
+    size_t count;
+    struct entry entries[];
+};
+
+static void add_reason(struct region *region, const char *what, const char *reason)
+{
+    char why[512];
+    snprintf(why, sizeof(why), "%s%s%s%s", region->why ? region->why : "", region->why ? "; " : "", what,
+             reason);
+    text_clean(why, sizeof(why), why);
+    free(region->why);
+    region->why = strdup(why);
+}
+
+static void free_registration(struct registration *registration)
+{
+    struct client *client = registration->client;
+    for (size_t i = 0; i < registration->count; i++) {
+        if (registration->failure.cause)
+            region_close(registration->entries[i].region, CAUSE_REVOKED);
+        region_unref(registration->entries[i].region);
+    }
+    message_free(&registration->message);
+    free(registration);
+    client->registering = false;
+    socket_resume(client);
+    engine_changed(client->node);
+    client_unref(client);
+}
+
+static void add_handles(struct registration *registration, uint32_t *numbers)
+{
+    struct handles *handles = &registration->client->handles;
+    enum cause cause = numbers ? CAUSE_NONE : CAUSE_NO_MEMORY;
+    size_t added = 0;
+    while (!cause && added < registration->count) {
+        struct region *region = registration->entries[added].region;
+        if (!(cause = handle_add_own(handles, region->handle, region)))
+            numbers[added++] = region->handle;
+    }
+    if (!cause)
+        return;
+    while (added)
+        handle_remove(handles, numbers[--added]);
+    failure_set(&registration->failure, cause, "%s", cause_text(cause));
+}
+
+static void conclude(struct work *work)
+{
+    struct registration *registration = container_of(work, struct registration, work);
+    struct client *client = registration->client;
+    if (client->closing || client->node->stopping) {
+        registration->failure.cause = CAUSE_CANCELLED;
+    } else {
+        uint32_t *numbers = calloc(registration->count, sizeof(*numbers));
+        if (!registration->failure.cause)
+            add_handles(registration, numbers);
+        if (registration->failure.cause)
+            reply_failure(client, registration->serial, &registration->failure);
+        else
+            reply_regions(client, registration->serial, numbers, registration->count);
+        free(numbers);
+    }
+    free_registration(registration);
+}
+
+static void prepare_pool(struct node *node, struct failure *failure)
+{
+    pthread_mutex_lock(&node->control->pool_lock);
+    struct region *region = node->pool->region ? NULL : pool_create(node, failure);
+    if (region) {
+        node_lock(node);
+        if (staging_open(node->pool, region, POOL_SLOT_BYTES) < 0) {
+            failure_set(failure, CAUSE_NO_MEMORY, "%s", cause_text(CAUSE_NO_MEMORY));
+            region_close(region, CAUSE_NO_MEMORY);
+            region_unref(region);
+        }
+        node_unlock(node);
+    }
+    pthread_mutex_unlock(&node->control->pool_lock);
+}
+
+static void prepare_staging(struct work *work)
+{
+    struct registration *registration = container_of(work, struct registration, work);
+    struct client *client = registration->client;
+    if (registration->needs_pool)
+        prepare_pool(client->node, &registration->failure);
+    if (registration->needs_bounce && !registration->failure.cause)
+        verbs_pin(client->staged.slots.region, &registration->failure);
+}
+
+static void settle_ways(struct registration *registration, struct entry *entry)
+{
+    struct region *region = entry->region;
+    struct client *client = registration->client;
+    struct node *node = client->node;
+    if (entry->spec->export && !entry->import.failure.cause)
+        region->ways |= WAY_IPC;
+    else if (entry->spec->export)
+        add_reason(region, "no ipc way: ", entry->import.failure.text);
+    if (!(region->ways & (WAY_SHARED | WAY_IPC)) && entry->spec->may_stage && client->staged.bounce)
+        region->ways |= WAY_STAGED;
+
+    if (!region->ways)
+        failure_set(&registration->failure, CAUSE_NO_PATH,
+                    "only the staged way reaches this memory, and GPURDMA_REGISTER_NO_STAGED refuses it: %s",
+                    region->why ? region->why : "use gpurdma_alloc");
+    registration->needs_pool |= (region->ways & WAY_IPC) && *node->listen && !node->pool->region;
+    registration->needs_bounce |=
+        (region->ways & WAY_STAGED) && node->rail_count && !client->staged.slots.region->keys[0];
+}
+
+static void after_imports(struct task *task)
+{
+    struct registration *registration = container_of(task, struct registration, continuing);
+    for (size_t i = 0; i < registration->count && !registration->failure.cause; i++)
+        settle_ways(registration, &registration->entries[i]);
+    if (!registration->failure.cause && (registration->needs_pool || registration->needs_bounce))
+        work_start(registration->client->node, &registration->work, prepare_staging, conclude);
+    else
+        conclude(&registration->work);
+}
+
+static void after_import(struct agent_call *call)
+{
+    struct registration *registration = container_of(call, struct entry, import)->registration;
+    if (--registration->imports == 0)
+        control_post(registration->client->node, &registration->continuing);
+}
+
+static void start_import(struct registration *registration, struct entry *entry)
+{
+    const Ctl__GpuExport *export = entry->spec->export;
+    size_t first = entry->first_fd + entry->spec->shared + entry->spec->dmabuf;
+    int *fds = export->n_chunks ? registration->message.fds + first : NULL;
+    registration->imports++;
+    entry->import.done = after_import;
+    agent_import(entry->region, export, fds, &entry->import);
+    for (size_t i = 0; i < export->n_chunks; i++)
+        message_take_fd(&registration->message, first + i);
+}
+
+static void import_all(struct work *work)
+{
+    struct registration *registration = container_of(work, struct registration, work);
+    for (size_t i = 0; i < registration->count && !registration->failure.cause; i++)
+        if (registration->entries[i].spec->export)
+            start_import(registration, &registration->entries[i]);
+    if (!registration->imports)
+        after_imports(&registration->continuing);
+}
+
+static int reach_memory(struct registration *registration, const struct entry *entry)
+{
+    const Ctl__RegionSpec *spec = entry->spec;
+    struct region *region = entry->region;
+    struct failure *failure = &registration->failure;
+    if (spec->shared) {
+        int fd = message_take_fd(&registration->message, entry->first_fd);
+        if (region_map(region, fd, spec->shared_offset, failure) < 0)
+            return -1;
+        region_prefault(region);
+        return verbs_pin(region, failure);
+    }
+    struct failure refusal;
+    if (spec->gpu && !region->node->rail_count)
+        add_reason(region, "no direct way: ", "the daemon uses no RDMA device (see 'gpurdmactl devices')");
+    else if (spec->dmabuf && verbs_pin_dmabuf(region, registration->message.fds[entry->first_fd],
+                                              spec->dmabuf_offset, &refusal) < 0)
+        add_reason(region, "no direct way: ", refusal.text);
+    else if (spec->dmabuf)
+        region->ways |= WAY_DIRECT;
+    return 0;
+}
+
+static void reach_all(struct work *work)
+{
+    struct registration *registration = container_of(work, struct registration, work);
+    for (size_t i = 0; i < registration->count && reach_memory(registration, &registration->entries[i]) == 0;
+         i++)
+        ;
+}
+
+static enum cause check_specs(const struct call *call)
+{
+    const Ctl__Register *add = call->body->add;
+    size_t fds = 0;
+    for (size_t i = 0; i < add->n_regions; i++) {
+        const Ctl__RegionSpec *spec = add->regions[i];
+        if (!spec->size || spec->size > REGION_BYTES_MAX ||
+            (spec->gpu ? spec->shared : spec->dmabuf || spec->export))
+            return CAUSE_INVALID;
+        fds += (size_t)spec->shared + (size_t)spec->dmabuf + (spec->export ? spec->export->n_chunks : 0);
+    }
+    if (!add->n_regions || fds != call->message->fd_count)
+        return CAUSE_INVALID;
+    return call->client->unreleased + add->n_regions > CLIENT_REGIONS_MAX ? CAUSE_QUOTA : CAUSE_NONE;
+}
+
+static bool add_entry(struct registration *registration, const Ctl__RegionSpec *spec, size_t *next_fd)
+{
+    struct region *region = region_new(registration->client->node, spec->size);
+    if (!region)
+        return false;
+    region_set_owner(region, registration->client, spec->handle);
+    region->gpu = spec->gpu;
+    region->read_only = spec->read_only;
+    region->misalignment = spec->misalignment % sizeof(uint64_t);
+    if (*spec->why)
+        add_reason(region, "", spec->why);
+    registration->entries[registration->count++] =
+        (struct entry){registration, spec, *next_fd, .region = region};
+    *next_fd += (size_t)spec->shared + (size_t)spec->dmabuf + (spec->export ? spec->export->n_chunks : 0);
+    return true;
+}
+
+void call_register(const struct call *call)
+{
+    struct client *client = call->client;
+    const Ctl__Register *add = call->body->add;
+    enum cause cause = check_specs(call);
+    struct registration *registration =
+        cause ? NULL : calloc(1, sizeof(*registration) + add->n_regions * sizeof(struct entry));
+    if (!registration) {
+        reply_cause(client, call->serial, cause ? cause : CAUSE_NO_MEMORY);
+        return;
+    }
+    registration->client = client_ref(client);
+    registration->serial = call->serial;
+    registration->message = *call->message;
+    *call->message = (struct message){0};
+    task_init(&registration->continuing, after_imports);
+    client->registering = true;
+
+    size_t next_fd = 0;
+    for (size_t i = 0; i < add->n_regions && !registration->failure.cause; i++)
+        if (!add_entry(registration, add->regions[i], &next_fd))
+            failure_set(&registration->failure, CAUSE_NO_MEMORY, "%s", cause_text(CAUSE_NO_MEMORY));
+    work_start(client->node, &registration->work, reach_all, import_all);
+}

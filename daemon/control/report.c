@@ -1,0 +1,267 @@
+/* What gpurdmactl shows, as JSON. */
+#include <stdio.h>
+#include <unistd.h>
+
+#include "daemon/channels/gpu/gpu.h"
+#include "daemon/channels/verbs/verbs.h"
+#include "daemon/control/call.h"
+#include "daemon/control/socket.h"
+#include "daemon/engine/trace.h"
+#include "proto/text.h"
+
+/* A call that is answered when somebody else has done their part. */
+struct inquiry {
+    struct client *client;
+    uint64_t serial;
+    json_t *report;
+    struct agent_call listing;
+    struct ping ping;
+};
+
+static json_t *text_or_null(const char *text)
+{
+    char clean[1024];
+    if (!text || !*text)
+        return json_null();
+    text_clean(clean, sizeof(clean), text);
+    return json_string(clean);
+}
+
+static json_t *node_name(const struct node_id *id)
+{
+    char hex[2 * sizeof(id->bytes) + 1];
+    for (size_t i = 0; i < sizeof(id->bytes); i++)
+        snprintf(hex + 2 * i, 3, "%02x", id->bytes[i]);
+    return json_string(hex);
+}
+
+static json_t *names_of_bits(unsigned bits, const char *(*name)(unsigned))
+{
+    json_t *names = json_array();
+    for (; bits; bits &= bits - 1)
+        json_array_append_new(names, json_string(name(bits & -bits)));
+    return names;
+}
+
+static void set_number(json_t *object, const char *key, uint64_t number)
+{
+    json_object_set_new(object, key, json_integer((json_int_t)number));
+}
+
+static uint64_t list_length(const struct list *list)
+{
+    uint64_t length = 0;
+    for (const struct list *entry = list->next; entry != list; entry = entry->next)
+        length++;
+    return length;
+}
+
+static json_t *report_status(struct node *node)
+{
+    uint64_t clients = 0, regions = 0, in_flight = 0, peers = 0;
+    list_for_each (struct client, client, &node->clients, in_node) {
+        clients += client->intake.rings != NULL;
+        regions += client->unreleased;
+        in_flight += client->intake.running_count;
+    }
+    list_for_each (struct link, link, &node->links, in_node)
+        peers += link->state == LINK_UP;
+    json_t *counters = json_object();
+#define SET_COUNTER(name) set_number(counters, #name, node->counters.name);
+    COUNTERS(SET_COUNTER)
+#undef SET_COUNTER
+
+    const struct staging *pool = node->pool;
+    json_t *status =
+        json_pack("{ss so si so so so}", "version", GPURDMA_VERSION, "node", node_name(&node->id), "pid",
+                  (int)getpid(), "socket", text_or_null(node->options.socket), "listen",
+                  text_or_null(node->listen), "advertise", text_or_null(node->advertise));
+    set_number(status, "uptime_s", (node->now - node->started) / SECOND);
+    set_number(status, "clients", clients);
+    set_number(status, "regions", regions);
+    set_number(status, "grants", node->registry->open_count);
+    set_number(status, "peers", peers);
+    set_number(status, "rails", node->rail_count);
+    set_number(status, "requests_in_flight", in_flight);
+    json_object_set_new(status, "agent", agent_report(node));
+    json_object_set_new(status, "staging",
+                        json_pack("{sI sI}", "bytes", (json_int_t)(pool->region ? pool->region->size : 0),
+                                  "in_use_bytes", (json_int_t)pool->slots_in_use * pool->slot_bytes));
+    json_object_set_new(status, "counters", counters);
+    return status;
+}
+
+static json_t *report_clients(struct node *node)
+{
+    json_t *rows = json_array();
+    list_for_each (struct client, client, &node->clients, in_node) {
+        if (!client->intake.rings)
+            continue;
+        json_t *row = json_pack("{sI si sI ss}", "id", (json_int_t)client->id, "pid", (int)client->pid, "uid",
+                                (json_int_t)client->uid, "job", client->job);
+        set_number(row, "regions", client->handles.own_count);
+        set_number(row, "attached", client->handles.attached_count);
+        set_number(row, "grants", list_length(&client->grants));
+        set_number(row, "requests_in_flight", client->intake.running_count);
+        set_number(row, "requests", client->requests);
+        set_number(row, "bytes", client->bytes);
+        json_array_append_new(rows, row);
+    }
+    return json_pack("{so}", "clients", rows);
+}
+
+static json_t *describe_region(const struct region *region)
+{
+    return json_pack("{sI sI sI ss so ss sI}", "client", (json_int_t)region->client->id, "handle",
+                     (json_int_t)region->handle, "bytes", (json_int_t)region->size, "memory",
+                     region->gpu ? "gpu" : "host", "ways", names_of_bits(region->ways, way_name), "why",
+                     region->why ? region->why : "", "grants", (json_int_t)list_length(&region->memberships));
+}
+
+static json_t *report_regions(struct node *node)
+{
+    json_t *rows = json_array();
+    list_for_each (struct client, client, &node->clients, in_node) {
+        for (uint32_t number = 1; number < client->handles.capacity; number++) {
+            const struct handle *handle = handle_find(&client->handles, number);
+            if (handle && handle->own)
+                json_array_append_new(rows, describe_region(handle->own));
+        }
+    }
+    return json_pack("{so}", "regions", rows);
+}
+
+static json_t *describe_lanes(struct link *link)
+{
+    json_t *rows = json_array();
+    for (struct lane *lane = link_next_lane(link, NULL); lane; lane = link_next_lane(link, lane)) {
+        bool verbs = lane->channel == CHANNEL_VERBS;
+        if (link->state != LINK_UP || (verbs && !link->rails[lane->rail].paired))
+            continue;
+        json_array_append_new(
+            rows, json_pack("{ss so ss ss}", "channel", channel_name(lane->channel), "rail",
+                            text_or_null(verbs ? verbs_rails(link->node)[lane->rail]->name : NULL),
+                            "priority", priority_name(lane->priority), "state", lane->up ? "up" : "down"));
+    }
+    return rows;
+}
+
+static json_t *report_peers(struct node *node)
+{
+    static const char *const states[] = {
+        [LINK_DOWN] = "down", [LINK_CONNECTING] = "connecting", [LINK_UP] = "up"};
+    json_t *rows = json_array();
+    list_for_each (struct link, link, &node->links, in_node) {
+        bool failed = link->state != LINK_UP && link->failure.cause;
+        json_array_append_new(rows, json_pack("{so so ss so so}", "node", node_name(&link->id), "address",
+                                              text_or_null(link->address), "state", states[link->state],
+                                              "error", text_or_null(failed ? link->failure.text : NULL),
+                                              "connections", describe_lanes(link)));
+    }
+    return json_pack("{so}", "peers", rows);
+}
+
+static json_t *report_trace(struct node *node)
+{
+    return trace_report(node);
+}
+
+/* Takes the report. */
+static void reply_report(struct client *client, uint64_t serial, json_t *report)
+{
+    Ctl__Reply reply = CTL__REPLY__INIT;
+    if ((reply.json = json_dumps(report, JSON_COMPACT)))
+        reply_send(client, serial, &reply);
+    else
+        reply_cause(client, serial, CAUSE_NO_MEMORY);
+    free(reply.json);
+    json_decref(report);
+}
+
+static struct inquiry *start_inquiry(const struct call *call, json_t *report)
+{
+    struct inquiry *inquiry = report ? calloc(1, sizeof(*inquiry)) : NULL;
+    if (!inquiry) {
+        json_decref(report);
+        reply_cause(call->client, call->serial, CAUSE_NO_MEMORY);
+        return NULL;
+    }
+    inquiry->client = client_ref(call->client);
+    inquiry->client->pending_count++;
+    inquiry->serial = call->serial;
+    inquiry->report = report;
+    return inquiry;
+}
+
+static void end_inquiry(struct inquiry *inquiry, const struct failure *failure)
+{
+    inquiry->client->pending_count--;
+    if (failure) {
+        reply_failure(inquiry->client, inquiry->serial, failure);
+        json_decref(inquiry->report);
+    } else {
+        reply_report(inquiry->client, inquiry->serial, inquiry->report);
+    }
+    client_unref(inquiry->client);
+    free(inquiry);
+}
+
+static void after_listing(struct agent_call *call)
+{
+    end_inquiry(container_of(call, struct inquiry, listing), NULL);
+}
+
+static void report_devices(const struct call *call)
+{
+    struct inquiry *inquiry = start_inquiry(call, json_object());
+    if (!inquiry)
+        return;
+    verbs_report(call->client->node, inquiry->report);
+    inquiry->listing.done = after_listing;
+    agent_list_gpus(call->client->node, inquiry->report, &inquiry->listing);
+}
+
+void call_report(const struct call *call)
+{
+    static const struct {
+        const char *name;
+        json_t *(*make)(struct node *node);
+    } topics[] = {{"status", report_status},
+                  {"clients", report_clients},
+                  {"regions", report_regions},
+                  {"peers", report_peers},
+                  {"trace", report_trace}};
+
+    const char *topic = call->body->report->topic;
+    for (size_t i = 0; i < ARRAY_SIZE(topics); i++) {
+        if (strcmp(topic, topics[i].name) == 0) {
+            reply_report(call->client, call->serial, topics[i].make(call->client->node));
+            return;
+        }
+    }
+    struct failure failure;
+    failure_set(&failure, CAUSE_VERSION, "gpurdmad %s has no such report; upgrade it", GPURDMA_VERSION);
+    if (strcmp(topic, "devices") == 0)
+        report_devices(call);
+    else
+        reply_failure(call->client, call->serial, &failure);
+}
+
+static void after_ping(struct ping *ping)
+{
+    struct inquiry *inquiry = container_of(ping, struct inquiry, ping);
+    json_object_set_new(inquiry->report, "node", node_name(&ping->node));
+    json_object_set_new(inquiry->report, "round_trip_us", json_real((double)ping->round_trip / MICROSECOND));
+    json_object_set_new(inquiry->report, "channels", names_of_bits(ping->channels, channel_name));
+    end_inquiry(inquiry, ping->failure.cause ? &ping->failure : NULL);
+}
+
+void call_ping(const struct call *call)
+{
+    const char *address = call->body->ping->address;
+    struct inquiry *inquiry = start_inquiry(call, json_pack("{so}", "address", text_or_null(address)));
+    if (!inquiry)
+        return;
+    inquiry->ping.done = after_ping;
+    peers_ping(call->client->node, address, &inquiry->ping);
+}

@@ -1,0 +1,14 @@
+/* A client's connection. It is read and written on the control thread, without the lock. */
+#pragma once
+
+#include "daemon/control/client.h"
+
+/* On the control thread, without the lock. Takes fd, and makes a client for it. */
+void socket_serve(struct node *node, int fd);
+
+/* On any thread; all do nothing once the socket is closed. */
+void socket_send(struct client *client, const Ctl__Reply *reply, const int *fds, size_t fd_count);
+/* A reason not to read calls may have gone. */
+void socket_resume(struct client *client);
+/* Sends what the socket will take at once, and closes it. */
+void socket_hang_up(struct client *client);

@@ -1,0 +1,30 @@
+/* A chunk takes a piece of a transfer through the plan's steps, one op at a time. */
+#pragma once
+
+#include "daemon/engine/transfer.h"
+#include "daemon/memory/staging.h"
+
+struct chunk {
+    struct transfer *transfer;
+    struct list in_transfer;
+    const uint8_t *step;
+    uint64_t position;
+    uint64_t step_started;
+    unsigned cost;
+    bool emptied; /* it gave back staging that a later step needs, so it will be repeated */
+    struct claim src_slot, dst_slot;
+    struct pass src_pass, dst_pass;
+    struct op op;
+};
+
+/* Starts a chunk of size bytes at transfer->next, and advances that. */
+enum cause chunk_start(struct transfer *transfer, const uint8_t *steps, uint32_t size);
+
+/* Gives back the slots and windows that the chunks hold while they wait for another. Returns whether any. */
+bool chunks_give_back_staging(struct transfer *transfer);
+
+/* For a transfer that is ending. */
+void chunks_withdraw(struct transfer *transfer);
+void chunks_break_connection(struct transfer *transfer);
+bool chunks_hold_report(const struct transfer *transfer);
+bool chunks_may_land(const struct transfer *transfer);

@@ -1,0 +1,346 @@
+#include "daemon/engine/intake.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "daemon/control/client.h"
+#include "daemon/engine/transfer.h"
+#include "proto/shm.h"
+
+#define TAKEN_EACH_TURN BATCH_MAX
+#define BATCH_PIECE_MAX (32 * KIB)
+#define BATCH_BYTES_MAX MIB
+#define PLAIN_BYTES offsetof(struct ring_request, deadline)
+
+/* Requests that have been read and wait for neighbours to join them. */
+struct gathering {
+    struct ring_request first;
+    struct batch *batch;
+    bool open;
+};
+
+static bool is_small_copy(const struct ring_request *request)
+{
+    return request->op == RING_COPY && !(request->flags & RING_OPTIONS) && !request->src_layout_bytes &&
+           !request->dst_layout_bytes && request->size - 1 < BATCH_PIECE_MAX;
+}
+
+static bool are_neighbours(const struct ring_request *a, const struct ring_request *b)
+{
+    return a->dst == b->dst && a->src == b->src && a->flags == b->flags && a->priority == b->priority &&
+           a->queue == b->queue && a->src != a->dst;
+}
+
+static void batch_add(struct batch *batch, const struct ring_request *request, uint64_t end)
+{
+    uint32_t i = batch->count++;
+    batch->ids[i] = request->id;
+    batch->src->words[2 * i] = request->src_at;
+    batch->dst->words[2 * i] = request->dst_at;
+    batch->src->words[2 * i + 1] = batch->dst->words[2 * i + 1] = end;
+}
+
+static struct batch *batch_new(const struct ring_request *first, uint32_t capacity)
+{
+    size_t list_bytes = layout_bytes(LAYOUT_LIST, capacity);
+    struct batch *batch = malloc(sizeof(*batch) + capacity * sizeof(uint64_t) + 2 * list_bytes);
+    if (!batch)
+        return NULL;
+    uint8_t *lists = (uint8_t *)&batch->ids[capacity];
+    *batch = (struct batch){.capacity = capacity, .src = (void *)lists, .dst = (void *)(lists + list_bytes)};
+    batch_add(batch, first, first->size);
+    return batch;
+}
+
+/* left counts this request and those behind it in this turn. */
+static bool join(struct gathering *gathering, const struct ring_request *request, uint32_t left)
+{
+    struct ring_request *first = &gathering->first;
+    if (!gathering->open || !is_small_copy(request) || !are_neighbours(first, request) ||
+        first->size + request->size > BATCH_BYTES_MAX)
+        return false;
+    if (!gathering->batch && !(gathering->batch = batch_new(first, left + 1)))
+        return false;
+    first->size += request->size;
+    batch_add(gathering->batch, request, first->size);
+    return true;
+}
+
+static void submit_gathered(struct client *client, struct gathering *gathering)
+{
+    if (!gathering->open)
+        return;
+    struct batch *batch = gathering->batch;
+    if (batch)
+        *batch->src = *batch->dst = (struct layout){.kind = LAYOUT_LIST, .count = batch->count};
+    gathering->open = false;
+    gathering->batch = NULL;
+    transfer_submit(client, &gathering->first, batch);
+}
+
+/* A handle from an attach that did not wait may be used before its message has been read. */
+static bool must_await_message(const struct client *client, const struct ring_request *request)
+{
+    const struct handles *handles = &client->handles;
+    if ((!request->src || handle_find(handles, request->src)) &&
+        (!request->dst || handle_find(handles, request->dst)) &&
+        (!request->word_handle || handle_find(handles, request->word_handle)))
+        return false;
+    uint32_t sent = __atomic_load_n(&client->intake.rings->messages_sent, __ATOMIC_RELAXED);
+    return (int32_t)(sent - client->intake.messages_read) > 0;
+}
+
+/* The barriers keep the compiler from reading the client's memory again in place of the copy. */
+static void read_plain_part(struct ring_request *copy, const struct ring_request *shared, uint64_t id)
+{
+    memcpy(copy, shared, PLAIN_BYTES);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    copy->id = id;
+}
+
+static void read_options(struct ring_request *copy, const struct ring_request *shared)
+{
+    if (copy->flags & RING_OPTIONS)
+        memcpy((char *)copy + PLAIN_BYTES, (const char *)shared + PLAIN_BYTES, sizeof(*copy) - PLAIN_BYTES);
+    else
+        memset((char *)copy + PLAIN_BYTES, 0, sizeof(*copy) - PLAIN_BYTES);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+}
+
+/* Returns false if the entry has to stay in the ring. */
+static bool take(struct client *client, struct gathering *gathering, uint64_t id, uint32_t left)
+{
+    struct intake *intake = &client->intake;
+    uint32_t slot = ring_slot(id);
+    if (unlikely(id & RING_CANCEL)) {
+        submit_gathered(client, gathering);
+        if (intake->running[slot])
+            transfer_cancel(intake->running[slot], id & ~RING_CANCEL);
+        return true;
+    }
+    if (unlikely(intake->running[slot] || intake->running_count >= RING_SLOTS)) {
+        client_expel(client, "it submitted a request in a slot that is in use");
+        return false;
+    }
+    struct ring_request request;
+    read_plain_part(&request, &intake->rings->requests[slot], id);
+    if (join(gathering, &request, left))
+        return true;
+
+    submit_gathered(client, gathering);
+    read_options(&request, &intake->rings->requests[slot]);
+    if ((intake->awaits_message = must_await_message(client, &request)))
+        return false;
+    gathering->first = request;
+    gathering->open = true;
+    if (!is_small_copy(&request))
+        submit_gathered(client, gathering);
+    return true;
+}
+
+uint32_t intake_submitted(const struct client *client)
+{
+    return client->intake.rings ? __atomic_load_n(&client->intake.rings->submitted, __ATOMIC_SEQ_CST) : 0;
+}
+
+bool intake_has_taken(const struct client *client, uint32_t submitted)
+{
+    return (int32_t)(client->intake.taken - submitted) >= 0;
+}
+
+static bool take_submissions(struct client *client)
+{
+    struct intake *intake = &client->intake;
+    uint32_t waiting = intake_submitted(client) - intake->taken;
+    if (!waiting || intake->awaits_message || client->closing || client->expelled || client->node->stopping)
+        return false;
+    if (waiting > RING_SUBMISSIONS) {
+        client_expel(client, "its submission ring is corrupt");
+        return false;
+    }
+    struct gathering gathering = {0};
+    for (uint32_t left = MIN(waiting, TAKEN_EACH_TURN); left; left--, intake->taken++) {
+        uint64_t *entry = &intake->rings->submissions[intake->taken % RING_SUBMISSIONS];
+        if (!take(client, &gathering, __atomic_load_n(entry, __ATOMIC_RELAXED), left))
+            break;
+    }
+    submit_gathered(client, &gathering);
+    if (client->releases)
+        engine_changed(client->node);
+    return true;
+}
+
+static bool poll_rings(struct poller *poller)
+{
+    struct client *client = container_of(poller, struct client, intake.poller);
+    bool progress = staged_poll(client);
+    return take_submissions(client) || progress;
+}
+
+static bool arm_doorbell(struct poller *poller)
+{
+    struct client *client = container_of(poller, struct client, intake.poller);
+    /* The store comes before the looks, as the client's comes before its look at this flag. */
+    __atomic_store_n(&client->intake.rings->daemon_asleep, 1, __ATOMIC_SEQ_CST);
+    return !poll_rings(poller);
+}
+
+void intake_activate(struct client *client)
+{
+    struct intake *intake = &client->intake;
+    if (!intake->rings)
+        return;
+    intake->awaits_message = false;
+    poller_activate(client->node, &intake->poller);
+}
+
+static void answer_doorbell(struct watch *watch, uint32_t events)
+{
+    (void)events;
+    intake_activate(container_of(watch, struct client, intake.doorbell));
+}
+
+static void publish(struct task *task)
+{
+    struct client *client = container_of(task, struct client, intake.publishing);
+    struct intake *intake = &client->intake;
+    struct rings *rings = intake->rings;
+    __atomic_exchange_n(&rings->completed, intake->completed, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&rings->sleepers, __ATOMIC_SEQ_CST)) {
+        __atomic_store_n(&rings->sleepers, 0, __ATOMIC_SEQ_CST);
+        futex_wake_all(&rings->completed);
+    }
+    uint64_t due = intake->queues_to_wake & __atomic_load_n(&rings->armed_queues, __ATOMIC_SEQ_CST);
+    intake->queues_to_wake = 0;
+    if (due)
+        __atomic_fetch_and(&rings->armed_queues, ~due, __ATOMIC_SEQ_CST);
+    for (; due; due &= due - 1)
+        send(intake->queue_fds[__builtin_ctzll(due)], "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    /* Its next request is likely to follow. */
+    poller_activate(client->node, &intake->poller);
+    client->node->engine.gave_news = true;
+}
+
+void intake_publish(struct client *client)
+{
+    struct task *publishing = &client->intake.publishing;
+    if (list_empty(&publishing->link))
+        return;
+    task_cancel(publishing);
+    publish(publishing);
+}
+
+void intake_complete(struct client *client, uint64_t id, const struct ring_result *result)
+{
+    struct intake *intake = &client->intake;
+    intake->rings->results[ring_slot(id)] = *result;
+    intake->rings->completions[intake->completed++ % RING_SLOTS] = id;
+    client->requests++;
+    client->node->counters.requests++;
+    client->node->counters.failed_requests += result->cause != CAUSE_NONE;
+}
+
+static void announce(struct client *client, const struct ring_request *request, enum cause cause)
+{
+    if (cause || !(request->flags & RING_QUIET))
+        client->intake.queues_to_wake |= 1ULL << (request->queue % RING_QUEUES);
+    engine_defer(client->node, &client->intake.publishing);
+}
+
+static uint32_t mark_slots(struct intake *intake, const struct transfer *transfer, struct transfer *mark)
+{
+    const struct batch *batch = transfer->batch;
+    intake->running[ring_slot(transfer->request.id)] = mark;
+    for (uint32_t i = 0; batch && i < batch->count; i++)
+        intake->running[ring_slot(batch->ids[i])] = mark;
+    return batch ? batch->count : 1;
+}
+
+void intake_track(struct client *client, struct transfer *transfer)
+{
+    client->intake.running_count += mark_slots(&client->intake, transfer, transfer);
+}
+
+void intake_untrack(struct client *client, struct transfer *transfer, enum cause cause)
+{
+    client->intake.running_count -= mark_slots(&client->intake, transfer, NULL);
+    announce(client, &transfer->request, cause);
+    if (client->closing || client->node->stopping)
+        engine_changed(client->node);
+}
+
+void intake_refuse(struct client *client, const struct ring_request *request, const struct batch *batch,
+                   enum cause cause)
+{
+    uint64_t now = client->node->now;
+    struct ring_result result = {cause_status(cause), (uint16_t)cause, .started = now, .finished = now};
+    for (uint32_t i = 0; i < (batch ? batch->count : 1); i++)
+        intake_complete(client, batch ? batch->ids[i] : request->id, &result);
+    announce(client, request, cause);
+}
+
+void intake_resubmit(struct client *client, const struct ring_request *request)
+{
+    if (!client->node->stopping)
+        transfer_submit(client, request, NULL);
+}
+
+void intake_set_queue(struct client *client, unsigned queue, int fd)
+{
+    int *place = &client->intake.queue_fds[queue];
+    if (*place >= 0)
+        close(*place);
+    *place = fd;
+}
+
+int intake_open(struct client *client, int rings_fd, int arena_fd, struct failure *failure)
+{
+    struct intake *intake = &client->intake;
+    *intake = (struct intake){.arena = arena_fd, .messages_read = intake->messages_read};
+    intake->doorbell = (struct watch){eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), answer_doorbell};
+    memset(intake->queue_fds, -1, sizeof(intake->queue_fds));
+    poller_init(&intake->poller, poll_rings, arm_doorbell);
+    task_init(&intake->publishing, publish);
+
+    /* Only shared memory has seals, and a read of any other file could block the engine. */
+    bool sound = shm_is_safe(rings_fd, 0, sizeof(struct rings)) && fcntl(arena_fd, F_GET_SEALS) >= 0;
+    /* The client can make its doorbell block, so it is edge-triggered and never read. */
+    if (sound && intake->doorbell.fd >= 0 && (intake->running = calloc(RING_SLOTS, sizeof(void *))) &&
+        engine_watch(client->node, &intake->doorbell, EPOLLIN | EPOLLET) == 0)
+        intake->rings = shm_map(rings_fd, 0, sizeof(struct rings));
+    close(rings_fd);
+    if (intake->rings)
+        return 0;
+
+    engine_unwatch(client->node, &intake->doorbell);
+    close(intake->doorbell.fd);
+    close(arena_fd);
+    free(intake->running);
+    if (!sound)
+        return failure_set(failure, CAUSE_INVALID,
+                           "the rings must be a memfd that is sealed against shrinking");
+    return failure_set(failure, CAUSE_NO_MEMORY,
+                       "the daemon is out of memory or descriptors; raise LimitNOFILE=");
+}
+
+void intake_close(struct client *client)
+{
+    struct intake *intake = &client->intake;
+    if (!intake->rings)
+        return;
+    intake_publish(client);
+    poller_deactivate(&intake->poller);
+    engine_unwatch(client->node, &intake->doorbell);
+    close(intake->doorbell.fd);
+    close(intake->arena);
+    for (unsigned queue = 0; queue < RING_QUEUES; queue++)
+        intake_set_queue(client, queue, -1);
+    munmap(intake->rings, sizeof(struct rings));
+    intake->rings = NULL;
+    free(intake->running);
+}

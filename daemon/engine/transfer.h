@@ -1,0 +1,89 @@
+/* A transfer carries out one request, or a batch of small ones that lay next to each other in the ring.
+ *
+ * It waits until its regions are resolved and its lane is up, is planned, and queues in its flow, which has
+ * it cut chunks. When they are done it applies its word, if any, and is reported. If a chunk has to be
+ * repeated, the transfer lets the others end and begins again, with a new plan, from the first byte that is
+ * missing. */
+#pragma once
+
+#include "daemon/memory/handle.h"
+#include "daemon/planner/plan.h"
+#include "proto/ring.h"
+
+struct side {
+    struct handle *handle; /* NULL if the request has no such side */
+    struct region *region; /* once resolved */
+    struct extent extent;
+    void *encoded; /* what extent points into, if it came from the arena */
+    uint64_t lease;
+};
+
+#define BATCH_MAX 1024U
+
+struct batch {
+    uint32_t count, capacity;
+    struct layout *src, *dst; /* lists with one piece a request, in this allocation */
+    uint64_t ids[];           /* RING_CANCEL marks one that has been cancelled */
+};
+
+struct transfer {
+    struct client *client;
+    struct list in_node, in_flow, chunks;
+    struct ring_request request; /* for a batch, the first one's, with the size of them all */
+    struct batch *batch;
+    struct side src, dst, word;
+
+    struct plan plan;
+    struct flow *flow;
+    struct lane *lane, *word_lane;
+
+    uint64_t next;    /* where the next chunk begins */
+    uint64_t missing; /* the first byte of a chunk that did not arrive, or UINT64_MAX */
+    uint64_t started;
+    uint64_t previous; /* the word's value */
+
+    enum cause cause;   /* why it is ending early; CAUSE_RETRY if the next daemon is to do it */
+    bool checked;       /* the extents fit the regions */
+    bool lease_pending; /* one-sided ops pass no gate, so the lease's owner is asked first */
+    bool word_pending;
+    bool interrupted;     /* no new chunk or step begins until it has been planned again */
+    bool unknown;         /* something was sent that may or may not have landed */
+    bool out_of_patience; /* chunks that only may land no longer hold up the report */
+    bool reported;
+
+    struct waiter waiter;
+    struct timer timer; /* the deadline, and then the patience of a transfer that is ending */
+};
+
+/* Takes the batch, which may be NULL. Every request ends in intake_complete, or at a stop not at all. */
+void transfer_submit(struct client *client, const struct ring_request *request, struct batch *batch);
+void transfer_cancel(struct transfer *transfer, uint64_t id);
+void transfer_abort(struct transfer *transfer, enum cause cause);
+
+/* The fields that are set select transfers; all, if none is. */
+struct transfer_match {
+    struct client *client;
+    struct handle *handle;
+    struct grant *grant;
+    uint64_t lease; /* on a region of lease_owner, or of link */
+    struct client *lease_owner;
+    struct link *link;
+};
+
+void transfers_abort(struct node *node, const struct transfer_match *match, enum cause cause);
+/* What they know of the link's peer is void, so they are planned again. */
+void transfers_interrupt(struct link *link);
+
+/* For the flow: starts the next chunk, and leaves the queue if that was the last. */
+void transfer_issue(struct transfer *transfer);
+/* For chunks: one has ended and left the list, or reached another step. */
+void transfer_advance(struct transfer *transfer);
+
+/* admit.c: resolves the sides and plans. CAUSE_RETRY means that a waiter should try again. */
+enum cause transfer_admit(struct transfer *transfer);
+/* Fetches the layouts and checks the bounds. It is put off until the first chunk, so that requests which
+ * queue cost the daemon no memory for their layouts. */
+enum cause transfer_check(struct transfer *transfer);
+
+/* report.c */
+void transfer_report(struct transfer *transfer);

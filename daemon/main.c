@@ -1,0 +1,130 @@
+#include <event2/event.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "daemon/base/log.h"
+#include "daemon/channels/gpu/gpu.h"
+#include "daemon/channels/memcpy.h"
+#include "daemon/channels/verbs/verbs.h"
+#include "daemon/config/options.h"
+#include "daemon/control/control.h"
+#include "daemon/memory/grant.h"
+#include "daemon/memory/staging.h"
+
+static const int stop_signals[] = {SIGTERM, SIGINT};
+
+/* SIGTERM is what a supervisor sends for a restart as well, whereas SIGINT is somebody's last word. */
+static void handle_signal(evutil_socket_t number, short what, void *argument)
+{
+    (void)what;
+    struct node *node = argument;
+    node_lock(node);
+    if (number == SIGINT && !node->stopping)
+        node->options.restart_wait = 0;
+    log_info("stopping");
+    node_stop(node);
+    node_unlock(node);
+}
+
+static void raise_limit(int resource)
+{
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(resource, &limit);
+    }
+}
+
+static int open_part(int status, const char *part, struct failure *failure)
+{
+    return status < 0 ? failure_set(failure, CAUSE_NO_MEMORY, "cannot set up %s: %s", part, strerror(-status))
+                      : 0;
+}
+
+static int open_node(struct node *node, struct failure *failure)
+{
+    list_init(&node->clients);
+    list_init(&node->links);
+    list_init(&node->transfers);
+    workers_open(node);
+    node->started = node->now;
+    if (!(node->events = event_base_new()) || !(node->pool = calloc(1, sizeof(*node->pool))))
+        return failure_set(failure, CAUSE_NO_MEMORY, "out of memory or descriptors");
+    if (open_part(engine_open(node), "the engine", failure) ||
+        open_part(mailbox_open(node), "the mailbox", failure) ||
+        open_part(registry_open(node), "the registry", failure) ||
+        open_part(memcpy_open(node), "memcpy", failure) || control_open(node, failure) ||
+        open_part(agent_open(node), "the GPU channel", failure) ||
+        open_part(verbs_open(node), "the verbs channel", failure) || peers_open(node, failure))
+        return -1;
+    return open_part(engine_start(node), "the engine's thread", failure);
+}
+
+static void close_node(struct node *node)
+{
+    engine_stop(node);
+    workers_close(node);
+    node_lock(node);
+    mailbox_drain(node);
+    peers_close(node);
+    mailbox_drain(node);
+    verbs_close(node);
+    agent_close(node);
+    mailbox_drain(node);
+    control_close(node);
+    memcpy_close(node);
+    registry_close(node);
+    staging_free(node->pool);
+    free(node->pool);
+    free(node->trace);
+    node_unlock(node);
+    mailbox_close(node);
+    engine_close(node);
+    event_base_free(node->events);
+}
+
+static void serve(struct node *node)
+{
+    struct event *signals[ARRAY_SIZE(stop_signals)];
+    for (size_t i = 0; i < ARRAY_SIZE(signals); i++)
+        if ((signals[i] = evsignal_new(node->events, stop_signals[i], handle_signal, node)))
+            event_add(signals[i], NULL);
+    if (*node->listen)
+        log_info("serving %s, and peers on %s with %u RDMA rails", node->options.socket, node->listen,
+                 node->rail_count);
+    else
+        log_info("serving %s, for this node only", node->options.socket);
+    event_base_dispatch(node->events);
+    for (size_t i = 0; i < ARRAY_SIZE(signals); i++) {
+        if (signals[i])
+            event_free(signals[i]);
+        signal(stop_signals[i], SIG_IGN);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    static struct node node = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    options_read(&node.options, argc, argv);
+    signal(SIGPIPE, SIG_IGN);
+    raise_limit(RLIMIT_NOFILE);
+    raise_limit(RLIMIT_MEMLOCK);
+
+    struct failure failure;
+    node_lock(&node);
+    if (open_node(&node, &failure) < 0) {
+        log_error("%s", failure.text);
+        control_stop_listening(&node);
+        return EXIT_FAILURE;
+    }
+    node_unlock(&node);
+    serve(&node);
+    if (!node.control->stopped_cleanly)
+        _exit(EXIT_FAILURE); /* something is stuck, and would hold up an orderly end */
+    close_node(&node);
+    options_free(&node.options);
+    return EXIT_SUCCESS;
+}

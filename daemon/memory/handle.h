@@ -1,0 +1,45 @@
+/* What a client's number for a region stands for: a region of its own, or a member of a grant. */
+#pragma once
+
+#include "daemon/memory/grant.h"
+
+struct handle {
+    unsigned refs;
+    uint32_t number;
+    enum cause failure; /* it is being released, or was attached in vain */
+    unsigned requests;  /* that use it and have not been reported */
+
+    struct region *own; /* NULL if attached */
+
+    struct grant_id grant_id;
+    struct grant *grant; /* a peer's from the start; one of this node's once it has been found */
+    uint32_t member;
+};
+
+struct handles {
+    struct handle **table;
+    uint32_t capacity, own_count, attached_count;
+};
+
+static inline struct handle *handle_find(const struct handles *handles, uint32_t number)
+{
+    return number < handles->capacity ? handles->table[number] : NULL;
+}
+
+/* Both take references of their own. */
+enum cause handle_add_own(struct handles *handles, uint32_t number, struct region *region);
+/* grant is a peer's, or NULL for one of this node's. */
+enum cause handle_add_attached(struct handles *handles, uint32_t number, const struct grant_id *id,
+                               struct grant *grant, uint32_t member);
+void handle_remove(struct handles *handles, uint32_t number);
+
+static inline struct handle *handle_ref(struct handle *handle)
+{
+    handle->refs++;
+    return handle;
+}
+
+void handle_unref(struct handle *handle);
+
+/* Finds the region and checks the access. CAUSE_RETRY means that a waiter should try again. */
+enum cause handle_resolve(struct node *node, struct handle *handle, unsigned access, struct region **region);

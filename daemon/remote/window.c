@@ -1,0 +1,187 @@
+/* Windows: staging slots that a peer reads or writes in place of a region which the network cannot reach. */
+#include "daemon/memory/staging.h"
+#include "daemon/peers/link.h"
+#include "daemon/planner/plan.h"
+#include "daemon/remote/serve.h"
+
+#define WINDOWS_MAX (2 * WIRE_CALLS_MAX) /* on one lane */
+
+struct served_window {
+    struct lane *lane; /* NULL once the connection has ended */
+    uint32_t id, call;
+    bool writing;
+    bool ready; /* the peer has it, and no op is under way */
+    struct target target;
+    struct claim claim;
+    struct pass pass;
+    struct op op;
+    uint64_t extent[];
+};
+
+static void free_window(struct served_window *window)
+{
+    if (window->lane)
+        id_table_remove(&window->lane->windows, window->id);
+    claim_release(&window->claim);
+    region_unref(window->target.place.region);
+    grant_unref(window->target.grant);
+    free(window);
+}
+
+static void answer_and_free(struct served_window *window, enum cause cause)
+{
+    if (window->lane)
+        lane_answer(window->lane, window->call, cause);
+    free_window(window);
+}
+
+static void hand_over(struct served_window *window)
+{
+    struct lane *lane = window->lane;
+    struct frame_window answer = {.frame = {FRAME_WINDOW, .length = sizeof(answer), .call = window->call},
+                                  .window = window->id};
+    if (lane->channel == CHANNEL_VERBS) {
+        struct place slot = claim_place(&window->claim);
+        uint64_t within;
+        const struct key *key = keys_find(slot.region->keys[lane->rail], slot.extent.position, &within);
+        answer.address = key->address + within;
+        answer.rkey = key->rkey;
+    }
+    window->ready = true;
+    lane_send(lane, &answer.frame);
+}
+
+static void after_staging(struct op *op)
+{
+    struct served_window *window = container_of(op, struct served_window, op);
+    pass_leave(&window->pass);
+    if (!op->cause)
+        window->target.place.region->node->counters.staged_bytes += op->size;
+    if (op->cause || window->writing || !window->lane)
+        answer_and_free(window, op->cause);
+    else
+        hand_over(window);
+}
+
+static void stage(struct served_window *window)
+{
+    const struct target *target = &window->target;
+    struct region *region = target->place.region;
+    struct op *op = &window->op;
+    op->done = after_staging;
+    op->src = window->writing ? claim_place(&window->claim) : target->place;
+    op->dst = window->writing ? target->place : claim_place(&window->claim);
+    enum cause cause = pass_enter(&window->pass, region, target->grant, target->lease);
+    if (cause)
+        op_finish(region->node, op, cause);
+    else
+        plan_staging_channel(region)->start(region->node, op);
+}
+
+static void after_claim(struct op *op)
+{
+    struct served_window *window = container_of(op, struct served_window, op);
+    enum cause cause = op->cause ? op->cause : window->target.grant->gate.closed;
+    if (cause || !window->lane)
+        answer_and_free(window, cause);
+    else if (window->writing)
+        hand_over(window);
+    else
+        stage(window);
+}
+
+static enum cause open_window(struct lane *lane, const struct frame_target *call)
+{
+    bool writing = call->frame.type == FRAME_OPEN_WRITE;
+    struct target target;
+    enum cause cause = serve_find_extent(lane, call, writing ? ACCESS_WRITE : ACCESS_READ, &target);
+    if (cause)
+        return cause;
+    struct region *region = target.place.region;
+    if (!plan_staging_channel(region) || call->frame.size > staging_slot_bytes(region->ways))
+        return CAUSE_NO_PATH;
+
+    size_t extent_bytes = call->frame.length - sizeof(*call);
+    struct served_window *window = malloc(sizeof(*window) + extent_bytes);
+    if (!window)
+        return CAUSE_NO_MEMORY;
+    *window = (struct served_window){.lane = lane,
+                                     .id = id_table_add(&lane->windows, window, WINDOWS_MAX),
+                                     .call = call->frame.call,
+                                     .writing = writing,
+                                     .target = target,
+                                     .op = {.done = after_claim,
+                                            .kind = OP_COPY,
+                                            .size = call->frame.size,
+                                            .priority = lane->priority,
+                                            .streaming = writing && (call->frame.flags & FRAME_STREAMING)}};
+    if (!window->id) {
+        free(window);
+        return CAUSE_QUOTA;
+    }
+    memcpy(window->extent, call + 1, extent_bytes);
+    if (target.place.extent.layout)
+        window->target.place.extent.layout = (const struct layout *)&window->extent[1];
+    region_ref(region);
+    grant_ref(target.grant);
+    claim_take(&window->claim, staging_for(region), writing ? STAGING_DESTINATION : STAGING_SOURCE,
+               &window->op);
+    return CAUSE_NONE;
+}
+
+void window_open(struct lane *lane, const struct frame_target *call)
+{
+    enum cause cause = open_window(lane, call);
+    if (cause)
+        lane_answer(lane, call->frame.call, cause);
+}
+
+static struct served_window *find_ready(struct lane *lane, uint32_t id)
+{
+    struct served_window *window = id_table_find(&lane->windows, id);
+    return window && window->ready ? window : NULL;
+}
+
+bool window_commit(struct lane *lane, const struct frame_target *call)
+{
+    struct served_window *window = find_ready(lane, call->window);
+    if (!window || !window->writing)
+        return false;
+    window->ready = false;
+    window->call = call->frame.call;
+    stage(window);
+    return true;
+}
+
+bool window_drop(struct lane *lane, uint32_t id)
+{
+    struct served_window *window = find_ready(lane, id);
+    if (window)
+        free_window(window);
+    return window;
+}
+
+bool window_find_place(struct lane *lane, const struct frame_target *call, unsigned access,
+                       struct place *place)
+{
+    struct served_window *window = find_ready(lane, call->window);
+    if (!window || window->writing != (access == ACCESS_WRITE) || call->frame.size != window->op.size)
+        return false;
+    *place = claim_place(&window->claim);
+    return true;
+}
+
+void windows_drop_all(struct lane *lane)
+{
+    for (uint32_t id = 1; id <= lane->windows.capacity; id++) {
+        struct served_window *window = id_table_find(&lane->windows, id);
+        if (!window)
+            continue;
+        window->lane = NULL;
+        if (window->ready)
+            free_window(window);
+        else if (window->claim.waiting)
+            claim_release(&window->claim);
+    }
+    id_table_free(&lane->windows);
+}

@@ -55,13 +55,25 @@ static void close_lifelines(struct link *link)
     }
 }
 
+/* A living daemon's lifelines never fire, so it is made to say goodbye. */
+static void await_end(gpurdma_client *client)
+{
+    struct connection *connection = &client->link.connection;
+    shutdown(connection->socket, SHUT_WR);
+    while (!connection->ended)
+        connection_pump(client, -1);
+}
+
 /* Ends the connection, and returns once nothing that it started touches the client's memory. */
-static void disconnect(gpurdma_client *client, bool daemon_let_go)
+static void disconnect(gpurdma_client *client, bool closed)
 {
     struct link *link = &client->link;
+    bool welcomed = link->lifelines[0] >= 0;
+    if (welcomed && !closed)
+        await_end(client);
     shutdown(link->connection.socket, SHUT_RDWR); /* a forked child may hold the socket open */
     exclude_operations(client);
-    if (!daemon_let_go)
+    if (!closed && !link->connection.said_goodbye)
         await_lifelines(link);
     staged_stop(&client->staged);
 }
@@ -69,11 +81,10 @@ static void disconnect(gpurdma_client *client, bool daemon_let_go)
 static void settle(gpurdma_client *client)
 {
     struct link *link = &client->link;
-    bool goodbye = link->connection.said_goodbye;
-    disconnect(client, goodbye);
+    disconnect(client, false);
 
     pthread_mutex_lock(&client->mutex);
-    if (goodbye && link->state != LINK_DOWN) {
+    if (link->connection.said_goodbye && link->state != LINK_DOWN) {
         link->state = LINK_PARKED;
         link->parked_until = clock_now() + link->connection.wait_ms * MILLISECOND;
     }
@@ -201,8 +212,7 @@ static void take_leave(gpurdma_client *client)
     pthread_mutex_lock(&client->mutex);
     connection->pumped_by_caller = true;
     pthread_mutex_unlock(&client->mutex);
-    int status = call_daemon(client, &call, NULL, 0, NULL);
-    disconnect(client, status == 0 || connection->said_goodbye);
+    disconnect(client, call_daemon(client, &call, NULL, 0, NULL) == 0);
 }
 
 static void *control_thread(void *argument)

@@ -1,8 +1,8 @@
 /* The staged way: a sealed memfd of the library's, in which the daemon asks a library thread to copy between
  * the client's own memory and slots that both map. Jobs are done in order.
  *
- * The daemon fills jobs[posted % BOUNCE_JOBS], exchanges posted (seq_cst) and, if server_asleep is set, clears
- * it and wakes the futex on posted. The library does the job, sets its cause, exchanges done (seq_cst), and
+ * The daemon fills jobs[posted % BOUNCE_JOBS], exchanges posted (seq_cst) and, if server_asleep is set, wakes
+ * the futex on posted. The library does the job, sets its cause, exchanges done (seq_cst), and
  * rings the request rings' doorbell as for a submission. It zeroes the counters for each new daemon. */
 #pragma once
 
@@ -30,7 +30,7 @@ struct bounce_job {
     uint32_t streaming; /* the whole copy is far larger than the cache */
     uint32_t atomic_kind;
     uint64_t operand, expected;
-    uint64_t previous; /* an atomic's answer */
+    uint64_t previous;                                    /* an atomic's answer */
     uint64_t extent[EXTENT_BYTES_MAX / sizeof(uint64_t)]; /* encoded, in the region */
 };
 
@@ -38,6 +38,6 @@ struct bounce {
     uint8_t slots[BOUNCE_SLOTS * BOUNCE_SLOT_BYTES]; /* first, since only they are pinned */
     alignas(64) uint32_t posted;
     alignas(64) uint32_t done;
-    alignas(64) uint32_t server_asleep;
+    alignas(64) uint32_t server_asleep; /* only the library writes it */
     alignas(64) struct bounce_job jobs[BOUNCE_JOBS];
 };

@@ -85,6 +85,7 @@ struct rings {
 
     /* Set by the side that sleeps, and cleared by the side that wakes it. Both look again after setting. */
     alignas(64) uint32_t daemon_asleep;
+    /* A count that only the library writes: a late clearing would strand a thread on its way to sleep. */
     uint32_t sleepers;
     uint64_t armed_queues; /* a bit a queue: send a byte to its socket when one of its requests ends */
 

@@ -12,10 +12,8 @@ static void wake_server(struct task *task)
     struct client *client = container_of(task, struct client, staged.waking);
     struct bounce *bounce = client->staged.bounce;
     __atomic_exchange_n(&bounce->posted, client->staged.posted, __ATOMIC_SEQ_CST);
-    if (__atomic_load_n(&bounce->server_asleep, __ATOMIC_SEQ_CST)) {
-        __atomic_store_n(&bounce->server_asleep, 0, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&bounce->server_asleep, __ATOMIC_SEQ_CST))
         futex_wake_all(&bounce->posted);
-    }
     intake_activate(client);
     client->node->engine.gave_news = true;
 }

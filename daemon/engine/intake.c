@@ -211,10 +211,8 @@ static void publish(struct task *task)
     struct intake *intake = &client->intake;
     struct rings *rings = intake->rings;
     __atomic_exchange_n(&rings->completed, intake->completed, __ATOMIC_SEQ_CST);
-    if (__atomic_load_n(&rings->sleepers, __ATOMIC_SEQ_CST)) {
-        __atomic_store_n(&rings->sleepers, 0, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&rings->sleepers, __ATOMIC_SEQ_CST))
         futex_wake_all(&rings->completed);
-    }
     uint64_t due = intake->queues_to_wake & __atomic_load_n(&rings->armed_queues, __ATOMIC_SEQ_CST);
     intake->queues_to_wake = 0;
     if (due)

@@ -22,6 +22,7 @@ static void copy_many(struct stream *stream, unsigned count)
     const struct stream_work *work = &stream->work;
     const struct two_ends *ends = &stream->ends;
     gpurdma_request requests[STREAM_WINDOW_MAX] = {0};
+    require(work->window > 0 && work->window <= MIN(count, STREAM_WINDOW_MAX));
     for (unsigned i = 0; i < count + work->window; i++) {
         unsigned slot = i % work->window;
         if (i >= work->window)
@@ -36,7 +37,6 @@ static void copy_many(struct stream *stream, unsigned count)
 struct stream *stream_new(const struct series *series, const struct stream_work *work)
 {
     struct stream *stream = scoped_alloc(sizeof(*stream));
-    require(work->window <= STREAM_WINDOW_MAX && work->window <= work->count);
     stream->work = *work;
     if (series->rehearsal) {
         stream->work.size = MIN(work->size, 4 * MIB);

@@ -26,10 +26,12 @@ struct options {
 
 #define COUNTERS(X)                                                                                          \
     X(requests)                                                                                              \
-    X(failed_requests) X(staged_bytes) X(retries) X(fences) X(atomics) X(repeated_atomics) X(tcp_bytes_sent) \
+    X(failed_requests)                                                                                       \
+    X(staged_bytes) X(retries) X(fences) X(atomics) X(repeated_atomics) X(tcp_bytes_sent)                    \
         X(tcp_bytes_received) X(tcp_zero_copy_bytes) X(verbs_bytes_written) X(verbs_bytes_read)              \
             X(verbs_posts) X(verbs_work_requests) X(verbs_inline) X(verbs_flushes) X(memcpy_bytes)           \
-                X(gpu_bytes) X(library_bytes)
+                X(gpu_bytes) X(library_bytes) X(file_bytes) X(file_direct_bytes) X(gpu_kernels)              \
+                    X(relayed_bytes) X(relay_bypasses) X(plans_searched)
 
 /* Byte counters count payload only. */
 struct counters {
@@ -69,6 +71,8 @@ struct node {
     struct peers *peers;
     struct verbs *verbs;
     struct agent *agent;
+    struct planner *planner;
+    struct files *files;
 };
 
 /* For every thread but the engine. Unlocking wakes the engine if it has been given work. */

@@ -24,8 +24,17 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "rings, frames and tokens are little-endian");
 
 /* The same bits as GPURDMA_WAY_*, GPURDMA_CHANNEL_* and GPURDMA_READ/WRITE. */
-enum { WAY_SHARED = 1, WAY_DIRECT = 2, WAY_IPC = 4, WAY_STAGED = 8 };
-enum { CHANNEL_MEMCPY = 1, CHANNEL_TCP = 2, CHANNEL_VERBS = 4, CHANNEL_GPU = 8, CHANNEL_STAGED = 16 };
+enum { WAY_SHARED = 1, WAY_DIRECT = 2, WAY_IPC = 4, WAY_STAGED = 8, WAY_FILE = 16 };
+enum {
+    CHANNEL_MEMCPY = 1,
+    CHANNEL_TCP = 2,
+    CHANNEL_VERBS = 4,
+    CHANNEL_GPU = 8,
+    CHANNEL_STAGED = 16,
+    CHANNEL_FILE = 32,
+};
+/* The same bits as GPURDMA_DURABLE and those after it. */
+enum { COPY_DURABLE = 2, COPY_PACK_SRC = 4, COPY_PACK_DST = 8, COPY_NO_PACK_SRC = 16, COPY_NO_PACK_DST = 32 };
 enum { ACCESS_READ = 1, ACCESS_WRITE = 2 };
 enum priority { PRIORITY_BULK, PRIORITY_NORMAL, PRIORITY_URGENT, PRIORITY_COUNT };
 

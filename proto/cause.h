@@ -35,6 +35,9 @@ enum cause {
     CAUSE_NIC_FAILED,
     CAUSE_STAGED_FAILED,
     CAUSE_RETRY, /* never a request's result: the work is done again */
+    CAUSE_DISK_FULL,
+    CAUSE_FILE_SHORT,
+    CAUSE_FILE_FAILED,
     CAUSE_COUNT
 };
 

@@ -10,13 +10,13 @@ static const char *name_of_bit(const char *const *names, size_t count, unsigned 
 
 const char *way_name(unsigned way)
 {
-    static const char *const names[] = {"shared", "direct", "ipc", "staged"};
+    static const char *const names[] = {"shared", "direct", "ipc", "staged", "file"};
     return name_of_bit(names, ARRAY_SIZE(names), way);
 }
 
 const char *channel_name(unsigned channel)
 {
-    static const char *const names[] = {"memcpy", "tcp", "verbs", "gpu", "staged"};
+    static const char *const names[] = {"memcpy", "tcp", "verbs", "gpu", "staged", "file"};
     return name_of_bit(names, ARRAY_SIZE(names), channel);
 }
 

@@ -1,12 +1,12 @@
 /* The request rings: one sealed memfd that the library makes, and keeps across the daemon's restarts.
  *
  * A request lives in the slot that its id names from submission until it is retired, so the library can
- * submit it again to a restarted daemon. The two rings carry only ids, and are too long to fill: a slot has at
- * most one submission, one cancellation and a stale cancellation of its predecessor in them.
+ * submit it again to a restarted daemon. The two rings carry only ids, and are too long to fill: a slot has
+ * at most one submission, one cancellation and a stale cancellation of its predecessor in them.
  *
  * Submit: fill requests[slot], put the id in submissions[], exchange submitted (seq_cst), and if
- * daemon_asleep is set, clear it and write to the doorbell. Complete: the daemon fills results[slot], puts the
- * id in completions[], exchanges completed (seq_cst), and then wakes sleepers and armed queues. */
+ * daemon_asleep is set, clear it and write to the doorbell. Complete: the daemon fills results[slot], puts
+ * the id in completions[], exchanges completed (seq_cst), and then wakes sleepers and armed queues. */
 #pragma once
 
 #include <stdalign.h>
@@ -32,8 +32,26 @@ enum ring_op {
 };
 
 enum {
-    RING_OPTIONS = 1, /* the second cache line is filled in; without this flag it counts as zero */
-    RING_QUIET = 2,   /* success does not wake the queue's descriptor */
+    RING_OPTIONS = 1,      /* the second cache line is filled in; without this flag it counts as zero */
+    RING_QUIET = 2,        /* success does not wake the queue's descriptor */
+    RING_DST_SECTIONS = 4, /* the side spans regions: its layout begins with sections, and its handle is 0 */
+    RING_SRC_SECTIONS = 8,
+};
+
+#define RING_FAN_OUT_MAX 64U
+#define SECTIONS_MAX (4U << 20)
+
+/* Which region each stretch of a side's stream lies in. An encoded extent follows the entries. */
+struct sections {
+    uint32_t count;
+    /* If set, the sections are equally long, and the extent describes each of them. If not, it describes the
+     * whole stream, and each of its offsets is in the region of the section where that byte falls. */
+    uint32_t repeat;
+    struct section {
+        uint64_t end; /* the stream position; they strictly increase, up to the copy's size */
+        uint32_t handle;
+        uint32_t reserved;
+    } entries[];
 };
 
 struct ring_request {
@@ -56,8 +74,12 @@ struct ring_request {
     uint16_t require_channels, avoid_channels;
     uint32_t word_handle; /* the word: a copy's signal, or the atomic's */
     uint64_t word_offset, word_operand, word_expected;
-    uint32_t word_kind; /* enum atomic_kind */
-    uint32_t reserved3[3];
+    uint32_t word_kind;  /* enum atomic_kind */
+    uint32_t copy_flags; /* COPY_* */
+    uint32_t chunk_bytes;
+    /* Not 0 for the requests of a fan-out, which have this number and their source in common, and are
+     * published together. Those that the daemon finds next to each other share the source's bytes. */
+    uint32_t fan_out;
 };
 
 enum { RING_OUTCOME_UNKNOWN = 1 };

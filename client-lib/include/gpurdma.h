@@ -1,8 +1,9 @@
 /* gpurdma: move bytes between GPU and host memory, on one node or across nodes, through gpurdmad.
  *
- * A region is bytes somewhere; a copy moves bytes between two regions. Calls return 0 (or a count) on success.
- * On failure they return a negative errno, leave their outputs untouched, and set gpurdma_last_error().
- * Option and result structs begin with their own size: set it to sizeof, and zero what you do not use.
+ * A region is bytes somewhere; a copy moves bytes between two regions. Calls return 0 (or a count) on
+ * success. On failure they return a negative errno, leave their outputs untouched, and set
+ * gpurdma_last_error(). Option and result structs begin with their own size: set it to sizeof, and zero what
+ * you do not use.
  *
  * Errors. "Unknown" means that bytes may have landed and a signal or atomic may have happened; the
  * completion's GPURDMA_OUTCOME_UNKNOWN flag tells for each request. Without that flag, a failed request's
@@ -29,7 +30,9 @@
  *   ECONNRESET       this node's daemon crashed or stayed away  copies: yes        unknown
  *   ECANCELED        cancelled, or a region was released        yes                only if flagged
  *   ETIMEDOUT        the deadline passed                        yes                only if flagged
- *   EIO              the GPU, its driver or a NIC failed        maybe              no
+ *   EIO              a GPU, a NIC or a file failed              maybe              no
+ *   ENOSPC           a file's disk or quota is full             with more room     no
+ *   ENODATA          a file is shorter than its region          no                 no
  *   ECHILD           the handle was made before a fork          no                 no
  */
 #ifndef GPURDMA_H
@@ -46,11 +49,16 @@ extern "C" {
 typedef struct gpurdma_client gpurdma_client; /* safe to use from many threads */
 typedef struct gpurdma_region gpurdma_region;
 typedef struct gpurdma_queue gpurdma_queue;
+typedef struct gpurdma_prepared gpurdma_prepared;
 typedef uint64_t gpurdma_request; /* never 0, never reused */
 
 #define GPURDMA_HOST (-1) /* else a CUDA device ordinal */
 #define GPURDMA_TOKEN_MAX 512
 #define GPURDMA_HOPS_MAX 8
+#define GPURDMA_DIMS_MAX 5
+#define GPURDMA_FIELDS_MAX 64
+#define GPURDMA_PIECES_MAX 4194304 /* in one array of pages or pieces */
+#define GPURDMA_FAN_OUT_MAX 64
 
 enum { GPURDMA_READ = 1, GPURDMA_WRITE = 2 };
 
@@ -79,6 +87,7 @@ enum {
     GPURDMA_WAY_DIRECT = 2, /* GPU memory that the NIC reads and writes */
     GPURDMA_WAY_IPC = 4,    /* GPU memory that the daemon's agent copies */
     GPURDMA_WAY_STAGED = 8, /* a library thread copies it to and from memory shared with the daemon */
+    GPURDMA_WAY_FILE = 16,  /* a file that the daemon reads and writes */
 };
 
 enum { GPURDMA_REGISTER_NO_STAGED = 1 }; /* fail with -EOPNOTSUPP rather than take the staged way */
@@ -96,6 +105,10 @@ int gpurdma_register(gpurdma_client *client, void *address, size_t size, unsigne
 /* Registers all the ranges, or none. */
 int gpurdma_register_batch(gpurdma_client *client, const struct gpurdma_range *ranges, size_t count,
                            unsigned flags, gpurdma_region **regions);
+/* Takes size bytes of a regular file or block device from offset on; with size 0, all up to its end. The
+ * descriptor's mode gives the access. A writable file need not be that long yet. The caller may close fd. */
+int gpurdma_register_file(gpurdma_client *client, int fd, uint64_t offset, uint64_t size,
+                          gpurdma_region **region);
 /* Frees, deregisters or detaches. Cancels and awaits the requests that use the region, and revokes every
  * token that grants it. The requests still have to be retired. */
 int gpurdma_release(gpurdma_region *region);
@@ -138,20 +151,30 @@ enum {
     GPURDMA_CHANNEL_VERBS = 4,
     GPURDMA_CHANNEL_GPU = 8,     /* the agent's copies */
     GPURDMA_CHANNEL_STAGED = 16, /* a library thread's copies */
+    GPURDMA_CHANNEL_FILE = 32,
 };
 enum { GPURDMA_PRIORITY_BULK = -1, GPURDMA_PRIORITY_NORMAL = 0, GPURDMA_PRIORITY_URGENT = 1 };
 enum { GPURDMA_SIGNAL_NONE, GPURDMA_SIGNAL_SET, GPURDMA_SIGNAL_ADD };
-enum { GPURDMA_NO_WAIT = 1 }; /* return -EAGAIN rather than wait for the daemon in the call */
+enum {
+    GPURDMA_NO_WAIT = 1, /* return -EAGAIN rather than wait for the daemon in the call */
+    GPURDMA_DURABLE = 2, /* a file's new bytes are on stable storage before the signal and the completion */
+    /* These overrule the planner on whether a side's pieces are packed, by the CPU or by a GPU kernel, or are
+     * handed one by one to the network or the copy engine. */
+    GPURDMA_PACK_SRC = 4,
+    GPURDMA_PACK_DST = 8,
+    GPURDMA_NO_PACK_SRC = 16,
+    GPURDMA_NO_PACK_DST = 32,
+};
 
 /* Options of a copy, and of every other request as far as they apply. */
 struct gpurdma_copy_opts {
     size_t size;
     unsigned flags;
     int priority;
-    void *context;        /* comes back in the completion */
-    gpurdma_queue *queue; /* where it completes; NULL is the client's default queue */
-    uint64_t timeout_ms;  /* the deadline, counted from the call; 0 is none */
-    uint64_t lease;       /* opened by the owner of the copy's attached regions; 0 is none */
+    void *context;             /* comes back in the completion */
+    gpurdma_queue *queue;      /* where it completes; NULL is the client's default queue */
+    uint64_t timeout_ms;       /* the deadline, counted from the call; 0 is none */
+    uint64_t lease;            /* opened by the owner of the copy's attached regions; 0 is none */
     unsigned require_channels; /* GPURDMA_CHANNEL_*: the path has a hop on each of these... */
     unsigned avoid_channels;   /* ...and on none of these */
 
@@ -161,10 +184,11 @@ struct gpurdma_copy_opts {
     uint64_t signal_offset;
     uint64_t signal_value;
     unsigned signal; /* GPURDMA_SIGNAL_* */
-    unsigned reserved;
+
+    unsigned chunk_bytes; /* overrules the planner, within what the path allows; 0 does not */
 };
 
-/* Copies are asynchronous, unordered, and do not wait for CUDA streams. One side may be on another node.
+/* Copies are asynchronous, unordered, and do not wait for CUDA streams. Either side may be on another node.
  * With a NULL request, success is not reported, and a failure appears in the queue. */
 int gpurdma_copy(gpurdma_region *dst, uint64_t dst_offset, gpurdma_region *src, uint64_t src_offset,
                  uint64_t size, const struct gpurdma_copy_opts *opts, gpurdma_request *request);
@@ -172,6 +196,79 @@ int gpurdma_copy(gpurdma_region *dst, uint64_t dst_offset, gpurdma_region *src, 
 int gpurdma_copy_pages(gpurdma_region *dst, const uint64_t *dst_offsets, gpurdma_region *src,
                        const uint64_t *src_offsets, size_t count, uint64_t page_size,
                        const struct gpurdma_copy_opts *opts, gpurdma_request *request);
+
+/* A layout lists a side's bytes in the order in which they are copied. The two sides of a copy need only have
+ * the same number of bytes. A layout that writes one byte twice leaves either value there. */
+enum {
+    GPURDMA_LAYOUT_CONTIGUOUS, /* region, offset, bytes */
+    GPURDMA_LAYOUT_STRIDED,    /* region, offset, dims, bytes: that many at each point of the dimensions */
+    GPURDMA_LAYOUT_FIELDS,     /* region, offset, records, fields, count: record by record, field by field */
+    GPURDMA_LAYOUT_PAGES,      /* region by region, page by page, and in each page as STRIDED from offset */
+    GPURDMA_LAYOUT_LIST,       /* pieces, count */
+};
+
+struct gpurdma_dim {
+    uint64_t count;
+    uint64_t stride; /* in bytes */
+};
+
+/* Record r's field lies at offset + r * stride. In an array of structs every stride is the struct's size; in
+ * a struct of arrays it is the field's own. */
+struct gpurdma_field {
+    uint64_t offset, stride, bytes;
+};
+
+struct gpurdma_piece {
+    gpurdma_region *region;
+    uint64_t offset, bytes;
+};
+
+struct gpurdma_layout {
+    size_t size;
+    unsigned kind;
+    unsigned dim_count;
+    gpurdma_region *region;
+    uint64_t offset;
+    uint64_t bytes;
+    struct gpurdma_dim dims[GPURDMA_DIMS_MAX]; /* the outermost first; the strides may be in any order */
+
+    size_t count; /* of fields, pages or pieces */
+    const struct gpurdma_field *fields;
+    uint64_t records;
+    const struct gpurdma_piece *pieces;
+
+    /* Page i begins at pages[i] * page_stride, in each of the regions; or in region, if region_count is 0. */
+    const uint64_t *pages;
+    uint64_t page_stride;
+    gpurdma_region *const *regions;
+    size_t region_count;
+};
+
+/* The layouts and their arrays may be reused on return. */
+int gpurdma_copy_layout(const struct gpurdma_layout *dst, const struct gpurdma_layout *src,
+                        const struct gpurdma_copy_opts *opts, gpurdma_request *request);
+/* One source to several destinations, whose daemons relay the bytes so that this node sends them once. Each
+ * destination is a request of its own, with options of its own; opts, any of its entries, and requests may be
+ * NULL. All are submitted, or none. */
+int gpurdma_fan_out(const struct gpurdma_layout *const *dsts, size_t count, const struct gpurdma_layout *src,
+                    const struct gpurdma_copy_opts *const *opts, gpurdma_request *requests);
+
+/* Checks and encodes a copy, or with a count above 1 a fan-out, for any number of replays, which may overlap.
+ * Once one of its regions is released, a replay fails with -EINVAL. */
+int gpurdma_prepare(const struct gpurdma_layout *const *dsts, size_t count, const struct gpurdma_layout *src,
+                    gpurdma_prepared **prepared);
+/* opts and requests are as for gpurdma_fan_out. */
+int gpurdma_replay(gpurdma_prepared *prepared, const struct gpurdma_copy_opts *const *opts,
+                   gpurdma_request *requests);
+/* Replays that are running go on. gpurdma_close frees what is left. */
+void gpurdma_prepared_free(gpurdma_prepared *prepared);
+
+enum { GPURDMA_EXPLAIN_JSON = 1 };
+
+/* Describes the plan that this copy would get: its hops, estimates and reasons, and the paths that lost.
+ * Nothing is copied. Free *text with free(). */
+int gpurdma_explain(const struct gpurdma_layout *dst, const struct gpurdma_layout *src,
+                    const struct gpurdma_copy_opts *opts, unsigned flags, char **text);
 
 /* Atomics on an aligned 64-bit word of a host region, with read and write access. They are atomic against the
  * owner's own atomics, and happen once. *previous, if not NULL, is set by the time that the request has been
@@ -193,7 +290,8 @@ int gpurdma_lease_close(gpurdma_client *client, uint64_t lease, const struct gpu
 /* Asks that a request end soon. It may still succeed, and it still has to be retired. */
 int gpurdma_cancel(gpurdma_client *client, gpurdma_request request);
 
-/* Completions. A request is retired once, by a wait or by a poll of its queue. Timeouts: 0 polls, -1 waits. */
+/* Completions. A request is retired once, by a wait or by a poll of its queue. Timeouts: 0 polls, -1 waits.
+ */
 
 enum { GPURDMA_OUTCOME_UNKNOWN = 1 }; /* bytes, a signal or an atomic may have landed, or may yet */
 

@@ -9,4 +9,5 @@ struct channel {
     void (*start)(struct node *node, struct op *op);
 };
 
-extern const struct channel memcpy_channel, staged_channel, gpu_channel, tcp_channel, verbs_channel;
+extern const struct channel memcpy_channel, staged_channel, gpu_channel, file_channel, tcp_channel,
+    verbs_channel;

@@ -12,6 +12,10 @@ enum op_kind {
     OP_OPEN_WRITE,
     OP_COMMIT,
     OP_CHECK_LEASE,
+    OP_SYNC,       /* the file at dst is made durable */
+    OP_FORWARD,    /* the peer copies from src to a region that may be on a third node */
+    OP_OPEN_RELAY, /* a window that belongs to no region */
+    OP_RELAY,      /* the peer passes the window's bytes on to several destinations */
 };
 
 struct place {
@@ -43,6 +47,8 @@ struct op {
     uint8_t priority;
     bool streaming;  /* the whole copy is far larger than the cache */
     bool own_source; /* src is the requester's own region */
+    /* The channel gathers or scatters that side's pieces in bulk: TCP through a buffer, the GPU by a kernel. */
+    bool pack_src, pack_dst;
     struct place src, dst;
 
     /* For a peer. With a window, the remote place's extent is contiguous from 0 in that window. */
@@ -54,7 +60,9 @@ struct op {
     struct window window;
     struct word_op word;
 
-    uint64_t scratch[12]; /* the channel's */
+    struct buffer *body; /* what follows the target in a FORWARD or RELAY frame */
+
+    uint64_t scratch[16]; /* the channel's */
 };
 
 /* Ends the op: it touches its memory no more. done is called later on the engine, never from in here. */

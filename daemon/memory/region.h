@@ -39,6 +39,7 @@ struct region {
     /* By rail: ours, or for a peer's region the peer's. Shared and direct regions have all; others none. */
     struct keys *keys[RAILS_MAX];
     struct agent_memory *agent_memory; /* the GPU channel's */
+    struct file *file;                 /* the file channel's */
 
     struct client *client; /* the owner; NULL for the pool and for a peer's */
     uint32_t handle;

@@ -11,6 +11,25 @@
 enum layout_kind {
     LAYOUT_PAGES = 1, /* words: count offsets of pages of unit bytes */
     LAYOUT_LIST = 2,  /* words: count pairs of an offset and the stream position at which that piece ends */
+    /* words: a struct grid, then count offsets. At each offset in turn, the dimensions are walked, outermost
+     * first, with a run of unit bytes at each point. */
+    LAYOUT_GRID = 3,
+    /* unit records, one after the other; words: count times a struct field, which each record has in turn. */
+    LAYOUT_FIELDS = 4,
+};
+
+#define LAYOUT_DIMS_MAX 5
+#define LAYOUT_FIELDS_MAX 64U
+
+struct grid {
+    uint64_t dim_count;
+    struct dim {
+        uint64_t count, stride;
+    } dims[LAYOUT_DIMS_MAX];
+};
+
+struct field {
+    uint64_t offset, stride, bytes; /* record r's lies at offset + r * stride */
 };
 
 struct layout {
@@ -34,7 +53,9 @@ static inline struct extent extent_after(struct extent extent, uint64_t bytes)
 
 static inline size_t layout_bytes(enum layout_kind kind, size_t count)
 {
-    return sizeof(struct layout) + count * (kind == LAYOUT_LIST ? 2 : 1) * sizeof(uint64_t);
+    size_t words = kind == LAYOUT_FIELDS ? 3 : kind == LAYOUT_LIST ? 2 : 1;
+    return sizeof(struct layout) + (kind == LAYOUT_GRID ? sizeof(struct grid) : 0) +
+           count * words * sizeof(uint64_t);
 }
 
 /* An encoded extent is its 64-bit position, then its layout if it has one; 8-byte aligned, and a multiple of 8
@@ -45,7 +66,10 @@ size_t extent_encode(void *out, struct extent extent, uint64_t size);
  * points into it. */
 enum cause extent_decode(const void *encoded, size_t length, uint64_t size, uint64_t limit,
                          struct extent *extent);
+/* Looks only at the entries that these bytes touch. */
 enum cause extent_check(struct extent extent, uint64_t size, uint64_t limit);
+/* The typical length of a checked extent's pieces, once adjacent ones are merged; from a sample, and quick. */
+uint64_t extent_piece_bytes(struct extent extent, uint64_t size);
 
 /* Whether two checked extents share a byte, their regions starting at these addresses. Returns CAUSE_OVERLAP,
  * CAUSE_NO_MEMORY or CAUSE_NONE. */

@@ -32,6 +32,12 @@ static const char *agent_state(const struct daemon *daemon)
     return json_text_at(daemon_report(daemon, "status"), "agent.state");
 }
 
+static uint64_t requests_taken(const struct daemon *daemon)
+{
+    json_t *status = daemon_report(daemon, "status");
+    return json_number_at(status, "counters.requests") + json_number_at(status, "requests_in_flight");
+}
+
 static gpurdma_request upload(const struct rig *rig, size_t offset, size_t size)
 {
     return copy_start(rig->vmm->region, offset, rig->host->region, offset, size, NULL);
@@ -126,9 +132,8 @@ static void killed_agent_ends_its_copies_and_is_replaced(void)
         requests[i] = upload(&rig, i * EACH, EACH);
     must(result_of(rig.client, requests[0]));
     freeze(agent); /* so that one copy is sure to be caught */
-    uint64_t taken = daemon_counter(rig.daemon, "requests");
     requests[COPIES - 1] = upload(&rig, (COPIES - 1) * EACH, EACH);
-    wait_until(daemon_counter(rig.daemon, "requests") > taken);
+    wait_until(requests_taken(rig.daemon) == COPIES);
     must_sys(kill(agent, SIGKILL));
 
     must_fail(EIO, result_of(rig.client, requests[COPIES - 1]));
@@ -251,7 +256,7 @@ static void clean_restart_in_mid_copy(void)
     pid_t agent = agent_of(daemon);
     freeze(agent);
     gpurdma_request request = copy_start(dst->region, 0, src->region, 0, LONG, NULL);
-    wait_until(daemon_counter(daemon, "requests") == 1);
+    wait_until(requests_taken(daemon) == 1);
     process_signal(daemon->process, SIGTERM);
     must_fail(EINPROGRESS, gpurdma_wait(client, request, 200));
     thaw(agent);

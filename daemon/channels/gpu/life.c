@@ -142,6 +142,8 @@ static void start_when_allowed(struct agent *agent)
 static void advance(struct task *task)
 {
     struct agent *agent = container_of(task, struct agent, advance);
+    if (agent->node->engine.quit)
+        return; /* agent_close answers what is left */
     if (agent->state == AGENT_STOPPED && !list_empty(&agent->unsent))
         start_when_allowed(agent);
     if (agent->state == AGENT_STARTING || agent->state == AGENT_RUNNING)
@@ -193,6 +195,8 @@ void agent_close(struct node *node)
         wait_for_exit(&agent->reaping);
     }
     requests_disconnect(agent);
+    failure_set(&agent->failure, CAUSE_CANCELLED, "the daemon is stopping; ask its successor");
+    fail_everything(agent);
     task_cancel(&agent->advance);
     event_free(agent->restart);
     imports_free(agent);

@@ -35,8 +35,9 @@ void connect_stop(struct link *link)
 
 static void take_down(struct link *link, const struct failure *failure)
 {
-    /* A client that keeps trying a dead peer must not fill the log. */
-    if (link->state == LINK_UP || strcmp(link->failure.text, failure->text) != 0)
+    /* A client that keeps trying a dead peer must not fill the log, and a peer that nobody needs is not
+     * missed. */
+    if (link->state == LINK_UP || (ledger_is_used(link) && strcmp(link->failure.text, failure->text) != 0))
         log_warning("%s", failure->text);
     link->failure = *failure;
     link->control->down_since = link->node->now;
@@ -178,7 +179,7 @@ static void on_answered(void *owner, struct line *line, const Peer__Hello *hello
 static void stop_awaiting_restart(struct link *link)
 {
     struct failure failure;
-    set_unreachable(&failure, link->address, "it stopped, and has not come back", "start gpurdmad there");
+    set_unreachable(&failure, link->address, "it has stopped", "start gpurdmad there");
     take_down(link, &failure);
 }
 

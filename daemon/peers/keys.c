@@ -47,7 +47,9 @@ static bool configure_tls(struct cluster_keys *keys)
     SSL_CTX_clear_options(tls, SSL_OP_ALLOW_NO_DHE_KEX);
     SSL_CTX_set_session_cache_mode(tls, SSL_SESS_CACHE_OFF);
     SSL_CTX_set_mode(tls, SSL_MODE_RELEASE_BUFFERS);
-    return SSL_CTX_set_app_data(tls, keys) && SSL_CTX_set_min_proto_version(tls, TLS1_3_VERSION) &&
+    /* A verifying server takes a pre-shared key only within a named session context. */
+    return SSL_CTX_set_session_id_context(tls, (const unsigned char *)PSK_IDENTITY, strlen(PSK_IDENTITY)) &&
+           SSL_CTX_set_app_data(tls, keys) && SSL_CTX_set_min_proto_version(tls, TLS1_3_VERSION) &&
            SSL_CTX_set_ciphersuites(tls, "TLS_AES_128_GCM_SHA256") && SSL_CTX_set_num_tickets(tls, 0);
 }
 

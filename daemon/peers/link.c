@@ -17,7 +17,6 @@ void link_flush(struct link *link)
     if (buffer_size(&control->outbox) > 0 && line_write(control->line, &control->outbox) < 0)
         control->outbox_failed = true;
     buffer_free(&control->outbox);
-    control->outbox = (struct buffer){0};
 }
 
 static void tend(struct task *task)
@@ -133,9 +132,6 @@ void link_lane_down(struct lane *lane)
 void link_break_lanes(struct link *link, const char *why)
 {
     link->control->breaks++;
-    for (unsigned priority = 0; priority < PRIORITY_COUNT; priority++) {
-        lane_break(&link->tcp[priority], why);
-        for (unsigned rail = 0; rail < link->node->rail_count; rail++)
-            lane_break(&link->rails[rail].lanes[priority], why);
-    }
+    for (struct lane *lane = link_next_lane(link, NULL); lane; lane = link_next_lane(link, lane))
+        lane_break(lane, why);
 }

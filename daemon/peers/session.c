@@ -22,7 +22,6 @@ void session_drop_line(struct link *link)
     line_close(control->line);
     control->line = NULL;
     buffer_free(&control->outbox);
-    control->outbox = (struct buffer){0};
     control->outbox_failed = false;
 }
 
@@ -56,16 +55,6 @@ static void supersede(struct link *link)
     session_end(link, LINK_CONNECTING, cause);
 }
 
-static void forget_tickets(struct link *link)
-{
-    for (unsigned priority = 0; priority < PRIORITY_COUNT; priority++) {
-        link->control->outages[priority].ticks = 0;
-        link->tcp[priority].ticket_serial = 0;
-        for (unsigned rail = 0; rail < link->node->rail_count; rail++)
-            link->rails[rail].lanes[priority].ticket_serial = 0;
-    }
-}
-
 static int begin(struct link *link, const struct session_secret *secret, const Peer__Hello *hello,
                  bool dialer)
 {
@@ -85,7 +74,9 @@ static int begin(struct link *link, const struct session_secret *secret, const P
     text_clean(link->address, sizeof(link->address), hello->address);
     memcpy(control->key, secret->key, sizeof(control->key));
     control->version = common_version(hello->oldest_version, hello->newest_version);
-    forget_tickets(link);
+    memset(control->outages, 0, sizeof(control->outages));
+    for (struct lane *lane = link_next_lane(link, NULL); lane; lane = link_next_lane(link, lane))
+        lane->ticket_serial = 0;
     log_info("peer %s: connected", link->address);
     return 0;
 }

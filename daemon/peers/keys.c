@@ -41,15 +41,11 @@ static bool configure_tls(struct cluster_keys *keys)
     SSL_CTX *tls = keys->tls;
     SSL_CTX_set_psk_client_callback(tls, offer_psk);
     SSL_CTX_set_psk_server_callback(tls, find_psk);
-    /* No authority is trusted, so a peer that offers a certificate in place of the key fails. */
-    SSL_CTX_set_verify(tls, SSL_VERIFY_PEER, NULL);
     /* The system's OpenSSL configuration may have allowed a handshake without forward secrecy. */
     SSL_CTX_clear_options(tls, SSL_OP_ALLOW_NO_DHE_KEX);
     SSL_CTX_set_session_cache_mode(tls, SSL_SESS_CACHE_OFF);
     SSL_CTX_set_mode(tls, SSL_MODE_RELEASE_BUFFERS);
-    /* A verifying server takes a pre-shared key only within a named session context. */
-    return SSL_CTX_set_session_id_context(tls, (const unsigned char *)PSK_IDENTITY, strlen(PSK_IDENTITY)) &&
-           SSL_CTX_set_app_data(tls, keys) && SSL_CTX_set_min_proto_version(tls, TLS1_3_VERSION) &&
+    return SSL_CTX_set_app_data(tls, keys) && SSL_CTX_set_min_proto_version(tls, TLS1_3_VERSION) &&
            SSL_CTX_set_ciphersuites(tls, "TLS_AES_128_GCM_SHA256") && SSL_CTX_set_num_tickets(tls, 0);
 }
 

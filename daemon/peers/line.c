@@ -88,6 +88,11 @@ static struct bufferevent *open_stream(struct event_base *events, const struct c
     SSL *ssl = SSL_new(keys->tls);
     if (!ssl)
         return NULL;
+    /* No authority is trusted, so an acceptor that offers a certificate in place of the key fails. An
+     * acceptor has no certificate and so cannot do without the key; if it verified, OpenSSL would refuse the
+     * key too. */
+    if (dialer)
+        SSL_set_verify(ssl, SSL_VERIFY_PEER, NULL);
     return bufferevent_openssl_socket_new(events, fd, ssl,
                                           dialer ? BUFFEREVENT_SSL_CONNECTING : BUFFEREVENT_SSL_ACCEPTING,
                                           BEV_OPT_CLOSE_ON_FREE | BEV_OPT_DEFER_CALLBACKS);

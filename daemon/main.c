@@ -13,6 +13,7 @@
 #include "daemon/control/control.h"
 #include "daemon/memory/grant.h"
 #include "daemon/memory/staging.h"
+#include "daemon/planner/plan.h"
 
 static const int stop_signals[] = {SIGTERM, SIGINT};
 
@@ -55,6 +56,7 @@ static int open_node(struct node *node, struct failure *failure)
         return failure_set(failure, CAUSE_NO_MEMORY, "out of memory or descriptors");
     if (open_part(engine_open(node), "the engine", failure) ||
         open_part(mailbox_open(node), "the mailbox", failure) ||
+        open_part(planner_open(node), "the planner", failure) ||
         open_part(registry_open(node), "the registry", failure) ||
         open_part(memcpy_open(node), "memcpy", failure) || control_open(node, failure) ||
         open_part(agent_open(node), "the GPU channel", failure) ||
@@ -77,6 +79,7 @@ static void close_node(struct node *node)
     control_close(node);
     memcpy_close(node);
     registry_close(node);
+    planner_close(node);
     staging_free(node->pool);
     free(node->pool);
     free(node->trace);

@@ -11,6 +11,7 @@
 
 #include "daemon/base/tasks.h"
 #include "daemon/engine/loop.h"
+#include "daemon/planner/costs.h"
 #include "proto/token.h"
 
 #define RAILS_MAX 16
@@ -22,6 +23,7 @@ struct options {
     uint64_t restart_wait;                     /* ns that others wait for this daemon's successor */
     uint64_t staging_bytes;
     bool verbs;
+    struct costs costs;
 };
 
 #define COUNTERS(X)                                                                                          \

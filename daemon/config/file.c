@@ -1,4 +1,5 @@
-/* The configuration file: INI, with the settings as keys of the section [daemon] or before any section. */
+/* The configuration file: INI, with the settings as keys of the section [daemon] or before any section,
+ * and the planner's costs in the section [costs]. */
 #include <ctype.h>
 #include <ini.h>
 #include <stdio.h>
@@ -6,6 +7,7 @@
 #include <strings.h>
 
 #include "daemon/config/settings.h"
+#include "proto/number.h"
 
 #define LINE_MAX_BYTES 1024
 
@@ -51,6 +53,16 @@ static void unquote(char *out, size_t size, const char *value)
     snprintf(out, size, "%.*s", (int)(quoted ? length - 2 : length), value + quoted);
 }
 
+static void take_cost(struct reading *reading, const char *key, const char *text)
+{
+    double number;
+    const char *rest = parse_decimal(text, &number);
+    const char *problem = costs_set(&reading->options->costs, key, rest && !*rest ? number : 0);
+    if (problem)
+        failure_set(reading->failure, CAUSE_INVALID, "%s:%d: '%s' %s", reading->path, reading->line, key,
+                    problem);
+}
+
 static int take_entry(void *argument, const char *section, const char *key, const char *value)
 {
     struct reading *reading = argument;
@@ -58,10 +70,12 @@ static int take_entry(void *argument, const char *section, const char *key, cons
     char text[LINE_MAX_BYTES];
     const char *wanted;
     unquote(text, sizeof(text), value);
-    if (*section && strcasecmp(section, "daemon") != 0)
+    if (strcasecmp(section, "costs") == 0)
+        take_cost(reading, key, text);
+    else if (*section && strcasecmp(section, "daemon") != 0)
         failure_set(reading->failure, CAUSE_INVALID,
-                    "%s:%d: '%s' is in the unknown section [%s]; use [daemon]", reading->path, reading->line,
-                    key, section);
+                    "%s:%d: '%s' is in the unknown section [%s]; use [daemon] or [costs]", reading->path,
+                    reading->line, key, section);
     else if (!setting)
         failure_set(reading->failure, CAUSE_INVALID,
                     "%s:%d: unknown key '%s'; 'gpurdmad --help' lists the keys", reading->path, reading->line,

@@ -1,127 +1,112 @@
-#include "daemon/planner/plan.h"
+/* Looks plans up in a cache, and searches for those that are not there. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
 
-#include "daemon/memory/staging.h"
+#include "daemon/planner/planner.h"
 
-#define DIRECT_CHUNK_BYTES MIB
-#define GPU_CHUNK_BYTES (16 * MIB)
-/* A staged copy is cut into this many chunks, so that its hops overlap, unless they would be too small. */
-#define PIPELINE_CHUNKS 8
-#define PIPELINE_CHUNK_MIN (128 * KIB)
+#define CACHE_BITS 10
+#define PACK_FLAGS (COPY_PACK_SRC | COPY_PACK_DST | COPY_NO_PACK_SRC | COPY_NO_PACK_DST)
 
-/* The best first. */
-static const struct middle {
-    const struct channel *channel;
-    unsigned reaches; /* ways */
-    bool network;
-} middles[] = {
-    {&verbs_channel, WAY_SHARED | WAY_DIRECT, true},
-    {&tcp_channel, WAY_SHARED, true},
-    {&gpu_channel, WAY_SHARED | WAY_IPC, false},
-    {&memcpy_channel, WAY_SHARED, false},
+/* All that the search looks at. No query's key is zero. */
+struct plan_key {
+    uint64_t copy, wishes;
 };
 
-const struct channel *plan_staging_channel(const struct region *region)
+struct planner {
+    struct costs costs;
+    struct cached_plan {
+        struct plan_key key;
+        struct plan plan; /* without a middle if there is no path */
+    } cache[1U << CACHE_BITS];
+};
+
+int planner_open(struct node *node)
 {
-    if (region->ways & WAY_IPC)
-        return &gpu_channel;
-    return region->ways & WAY_STAGED ? &staged_channel : NULL;
+    if (!(node->planner = calloc(1, sizeof(*node->planner))))
+        return -ENOMEM;
+    node->planner->costs = node->options.costs;
+    return 0;
 }
 
-uint32_t path_append(uint32_t path, const struct channel *channel)
+void planner_close(struct node *node)
 {
-    if (!channel)
-        return path;
-    unsigned shift = 0;
-    while (path >> shift)
-        shift += 4;
-    return path | (uint32_t)__builtin_ffs((int)channel->id) << shift;
+    free(node->planner);
 }
 
-static bool find_approach(const struct middle *middle, const struct region *region, bool staged,
-                          const struct channel **channel)
+const struct costs *planner_costs(const struct node *node)
 {
-    *channel = staged ? plan_staging_channel(region) : NULL;
-    if (!staged)
-        return region->ways & middle->reaches;
-    /* Within a node the agent needs no pool. */
-    return *channel && (middle->network || *channel != &gpu_channel);
+    return &node->planner->costs;
 }
 
-static bool try_path(const struct plan_query *query, const struct middle *middle, unsigned staged_sides,
-                     struct plan *plan)
+void planner_set_costs(struct node *node, const struct costs *costs)
 {
-    *plan = (struct plan){.middle = middle->channel};
-    if (!find_approach(middle, query->src, staged_sides & 1, &plan->before) ||
-        !find_approach(middle, query->dst, staged_sides & 2, &plan->after))
-        return false;
-    unsigned used =
-        plan->middle->id | (plan->before ? plan->before->id : 0) | (plan->after ? plan->after->id : 0);
-    return !(used & query->avoid) && !(query->require & ~used);
+    node->planner->costs = *costs;
+    memset(node->planner->cache, 0, sizeof(node->planner->cache));
 }
 
-static bool is_usable(const struct plan_query *query, const struct middle *middle)
+/* Sizes are rounded up to a power of two, and pieces down. Both return the exponent. */
+static uint64_t size_bucket(uint64_t size)
 {
-    if (query->src->remote || query->dst->remote)
-        return middle->channel->id & query->networks;
-    if (middle->channel == &gpu_channel)
-        return (query->src->ways | query->dst->ways) & WAY_IPC;
-    return !middle->network;
+    return size <= 1 ? 0 : (uint64_t)MIN(64 - __builtin_clzll(size - 1), 63);
 }
 
-static uint8_t *prepare_source(const struct plan_query *query, uint8_t *step)
+static uint64_t piece_bucket(uint64_t piece_bytes, uint64_t size)
 {
-    if (query->src->remote) {
-        *step++ = STEP_OPEN_SOURCE_WINDOW;
-    } else {
-        *step++ = STEP_TAKE_SOURCE_SLOT;
-        *step++ = STEP_FILL;
-    }
-    return step;
+    return !piece_bytes || piece_bytes >= size ? size_bucket(size)
+                                               : 63 - (uint64_t)__builtin_clzll(piece_bytes);
 }
 
-/* Staging is taken in the order that staging.h explains. */
-static void write_steps(const struct plan_query *query, struct plan *plan)
+struct plan_query plan_query_rounded(const struct plan_query *query)
 {
-    uint8_t *step = plan->steps;
-    if (plan->before == &staged_channel)
-        step = prepare_source(query, step);
-    if (plan->after)
-        *step++ = query->dst->remote ? STEP_OPEN_DESTINATION_WINDOW : STEP_TAKE_DESTINATION_SLOT;
-    if (plan->before == &gpu_channel)
-        step = prepare_source(query, step);
-    *step++ = STEP_MOVE;
-    if (plan->after)
-        *step = query->dst->remote ? STEP_COMMIT : STEP_EMPTY;
+    struct plan_query rounded = *query;
+    rounded.size = 1ULL << size_bucket(query->size);
+    rounded.src_piece_bytes = 1ULL << piece_bucket(query->src_piece_bytes, query->size);
+    rounded.dst_piece_bytes = 1ULL << piece_bucket(query->dst_piece_bytes, query->size);
+    return rounded;
 }
 
-static uint32_t chunk_bytes(const struct plan_query *query, const struct plan *plan)
+/* 16 bits. */
+static uint64_t side_key(const struct region *region, uint64_t piece_bytes, uint64_t size)
 {
-    if (!plan->before && !plan->after)
-        return plan->middle == &gpu_channel ? GPU_CHUNK_BYTES : DIRECT_CHUNK_BYTES;
-    uint64_t bytes = MAX(query->size / PIPELINE_CHUNKS & ~(4 * KIB - 1), PIPELINE_CHUNK_MIN);
-    if (plan->before)
-        bytes = MIN(bytes, staging_slot_bytes(query->src->ways));
-    if (plan->after)
-        bytes = MIN(bytes, staging_slot_bytes(query->dst->ways));
-    return (uint32_t)bytes;
+    return (uint8_t)region->ways | (uint64_t)region->gpu << 8 | (uint64_t)region->remote << 9 |
+           piece_bucket(piece_bytes, size) << 10;
 }
 
-enum cause plan_copy(const struct plan_query *query, struct plan *plan)
+static struct plan_key key_of(const struct plan_query *query)
+{
+    uint64_t copy = side_key(query->src, query->src_piece_bytes, query->size) |
+                    side_key(query->dst, query->dst_piece_bytes, query->size) << 16 |
+                    size_bucket(query->size) << 32 | (uint64_t)query->own_source << 38 |
+                    (uint64_t)query->dst_is_relay << 39 | (uint64_t)(uint8_t)query->networks << 40 |
+                    (uint64_t)(query->flags & PACK_FLAGS) << 48 | 1ULL << 63;
+    return (struct plan_key){copy, query->chunk_bytes | (uint64_t)(uint16_t)query->require << 32 |
+                                       (uint64_t)(uint16_t)query->avoid << 48};
+}
+
+static size_t slot_of(struct plan_key key)
+{
+    const uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+    uint64_t mixed = (key.copy ^ key.wishes * golden_ratio) * golden_ratio;
+    return (mixed ^ mixed >> 32) * golden_ratio >> (64 - CACHE_BITS);
+}
+
+static __attribute__((noinline)) struct plan search(struct node *node, const struct plan_query *query)
+{
+    struct candidate candidates[CANDIDATES_MAX];
+    struct plan_query rounded = plan_query_rounded(query);
+    node->counters.plans_searched++;
+    return plan_search(&node->planner->costs, &rounded, candidates) ? candidates[0].plan : (struct plan){0};
+}
+
+enum cause plan_copy(struct node *node, const struct plan_query *query, struct plan *plan)
 {
     if (query->src->remote && query->dst->remote)
         return CAUSE_BOTH_REMOTE;
-    for (const struct middle *middle = middles; middle < middles + ARRAY_SIZE(middles); middle++) {
-        if (!is_usable(query, middle))
-            continue;
-        for (unsigned staged_sides = 0; staged_sides < 4; staged_sides++) {
-            if (!try_path(query, middle, staged_sides, plan))
-                continue;
-            write_steps(query, plan);
-            plan->chunk_bytes = chunk_bytes(query, plan);
-            plan->path = path_append(path_append(path_append(0, plan->before), plan->middle), plan->after);
-            return CAUSE_NONE;
-        }
-    }
-    *plan = (struct plan){0};
-    return CAUSE_NO_PATH;
+    struct plan_key key = key_of(query);
+    struct cached_plan *cached = &node->planner->cache[slot_of(key)];
+    if (unlikely(cached->key.copy != key.copy || cached->key.wishes != key.wishes))
+        *cached = (struct cached_plan){key, search(node, query)};
+    *plan = cached->plan;
+    return plan->middle ? CAUSE_NONE : CAUSE_NO_PATH;
 }

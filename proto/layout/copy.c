@@ -134,13 +134,23 @@ ALWAYS_INLINE void copy_to(void *dst_base, struct cursor *dst, unsigned dst_kind
         copy_as(dst_base, dst, dst_kind, src_base, src, LAYOUT_LIST, size, streaming);
 }
 
+static void copy_computed(char *dst_base, struct cursor *dst, const char *src_base, struct cursor *src,
+                          uint64_t size, bool streaming)
+{
+    for (uint64_t to, from, run; (run = cursor_next(dst, size, &to)); size -= run)
+        for (uint64_t done = 0, length; (length = cursor_next(src, run - done, &from)); done += length)
+            move_piece(dst_base + to + done, src_base + from, length, streaming);
+}
+
 void cursor_copy(void *dst_base, struct cursor *dst, const void *src_base, struct cursor *src, uint64_t size,
                  bool streaming)
 {
     size = MIN(size, MIN(dst->left, src->left));
     if (!size)
         return;
-    if (!dst->layout)
+    if (is_computed(dst->layout) || is_computed(src->layout))
+        copy_computed(dst_base, dst, src_base, src, size, streaming);
+    else if (!dst->layout)
         copy_to(dst_base, dst, CONTIGUOUS, src_base, src, size, streaming);
     else if (dst->layout->kind == LAYOUT_PAGES)
         copy_to(dst_base, dst, LAYOUT_PAGES, src_base, src, size, streaming);
@@ -152,12 +162,12 @@ void cursor_copy(void *dst_base, struct cursor *dst, const void *src_base, struc
 
 void cursor_gather(void *packed, const void *src_base, struct cursor *src, uint64_t size)
 {
-    struct cursor dst = {.run = size, .left = size};
+    struct cursor dst = {.run = size, .left = size, .end = size};
     cursor_copy(packed, &dst, src_base, src, size, false);
 }
 
 void cursor_scatter(void *dst_base, struct cursor *dst, const void *packed, uint64_t size, bool streaming)
 {
-    struct cursor src = {.run = size, .left = size};
+    struct cursor src = {.run = size, .left = size, .end = size};
     cursor_copy(dst_base, dst, packed, &src, size, streaming);
 }

@@ -58,21 +58,49 @@ static inline size_t layout_bytes(enum layout_kind kind, size_t count)
            count * words * sizeof(uint64_t);
 }
 
-/* An encoded extent is its 64-bit position, then its layout if it has one; 8-byte aligned, and a multiple of 8
- * long. extent_fit tells how many of size bytes an encoding of EXTENT_BYTES_MAX can describe. */
+static inline const struct grid *layout_grid(const struct layout *layout)
+{
+    return (const struct grid *)layout->words;
+}
+
+static inline const struct field *layout_fields(const struct layout *layout)
+{
+    return (const struct field *)layout->words;
+}
+
+/* The bytes in a grid with runs of unit bytes, and the distance from its first byte to past its last. Returns
+ * false if either overflows. No count may be 0. */
+bool grid_measure(const struct grid *grid, uint64_t unit, uint64_t *bytes, uint64_t *span);
+/* Gives a measured grid the fewest dimensions that walk the same bytes in the same order. */
+void grid_simplify(struct grid *grid, uint64_t *unit);
+
+/* An encoded extent is its 64-bit position, then its layout if it has one; 8-byte aligned, and a multiple of
+ * 8 long. extent_fit tells how many of size bytes an encoding of EXTENT_BYTES_MAX can describe. */
 uint64_t extent_fit(struct extent extent, uint64_t size);
 size_t extent_encode(void *out, struct extent extent, uint64_t size);
-/* Checks an untrusted encoding, in private memory, of size bytes in a region of limit bytes. The extent
- * points into it. */
+/* Checks every entry of an untrusted encoding, in private memory, of size bytes in a region of limit bytes.
+ * The extent points into it. */
 enum cause extent_decode(const void *encoded, size_t length, uint64_t size, uint64_t limit,
                          struct extent *extent);
 /* Looks only at the entries that these bytes touch. */
 enum cause extent_check(struct extent extent, uint64_t size, uint64_t limit);
-/* The typical length of a checked extent's pieces, once adjacent ones are merged; from a sample, and quick. */
+/* The typical length of a checked extent's pieces, once adjacent ones are merged; from a sample, and quick.
+ */
 uint64_t extent_piece_bytes(struct extent extent, uint64_t size);
 
-/* Whether two checked extents share a byte, their regions starting at these addresses. Returns CAUSE_OVERLAP,
- * CAUSE_NO_MEMORY or CAUSE_NONE. */
+/* Checked bytes of a region that starts at base. Regions in different spaces share nothing. */
+struct stretch {
+    uint64_t space, base;
+    struct extent extent;
+    uint64_t size;
+};
+
+#define OVERLAP_PIECES_MAX LAYOUT_ENTRIES_MAX
+
+/* Whether two sides share a byte: CAUSE_OVERLAP, CAUSE_NONE or CAUSE_NO_MEMORY. Sides that only a comparison
+ * of their pieces can tell apart give CAUSE_TOO_BIG if one has more than OVERLAP_PIECES_MAX. */
+enum cause stretches_overlap(const struct stretch *a, size_t a_count, const struct stretch *b,
+                             size_t b_count);
 enum cause extents_overlap(uint64_t base_a, struct extent a, uint64_t base_b, struct extent b, uint64_t size);
 
 /* Walks a checked extent piece by piece, merging adjacent ones. It is a value: copy it to look ahead. */
@@ -81,8 +109,25 @@ struct cursor {
     uint64_t offset; /* of the next byte, in the region */
     uint64_t run;    /* contiguous bytes from there, as far as they are known */
     uint64_t left;   /* of the whole walk */
-    uint32_t entry;  /* the next to be read */
+    uint64_t end;    /* the stream position at which the walk ends */
+    union {          /* what follows the run */
+        struct {
+            uint32_t entry;
+            uint64_t record;
+        };
+        struct {
+            uint64_t offset, count, stride, unit;
+        } row; /* the rest of a grid's innermost dimension */
+    };
 };
+
+_Static_assert(sizeof(struct cursor) <= 72, "cursors are copied often, and embedded in ops");
+
+/* The bytes that are left. */
+static inline struct extent cursor_extent(const struct cursor *cursor)
+{
+    return (struct extent){cursor->layout, cursor->end - cursor->left};
+}
 
 void cursor_start(struct cursor *cursor, struct extent extent, uint64_t size);
 /* Returns the length of the next piece, at most limit, or 0 at the end. */

@@ -1,88 +1,235 @@
-/* Whether two extents share a byte. */
+/* Whether two sides share a byte. Coarse views, whose cost does not grow with the number of a grid's points
+ * or of records, can prove that they do not. Only if those fail are pieces compared. */
 #include <stdlib.h>
 
-#include "proto/layout/layout.h"
+#include "proto/layout/entries.h"
+
+#define GLANCE_SPANS 4096 /* of sides that are too big to compare in full */
 
 struct span {
-    uint64_t start, end;
+    uint64_t space, start, end;
 };
 
-/* An extent as spans of addresses. */
 struct side {
-    struct cursor cursor;
-    uint64_t base;
-    struct span bounds;
+    const struct stretch *stretches;
     size_t count;
 };
 
-static bool next_span(struct cursor *cursor, uint64_t base, struct span *span)
+enum view {
+    HULLS,    /* each entry from its first byte to its last */
+    RESIDUES, /* each entry's first piece, modulo a period that divides every stride */
+    PIECES,
+};
+
+/* Shows spans to `visit`, until that returns true or the budget is used up. */
+struct tour {
+    enum view view;
+    uint64_t period;
+    uint64_t budget;
+    bool (*visit)(struct tour *tour, struct span span);
+    struct span *spans;
+    size_t count;
+    struct span bounds;
+    bool met;
+};
+
+static bool show_span(struct tour *tour, struct span span)
 {
-    uint64_t offset = 0, length = cursor_next(cursor, UINT64_MAX, &offset);
-    *span = (struct span){base + offset, base + offset + length};
-    return length;
+    if (!tour->budget)
+        return true;
+    tour->budget--;
+    return tour->visit(tour, span);
 }
 
-static struct side survey(uint64_t base, struct extent extent, uint64_t size)
+static bool show(struct tour *tour, const struct stretch *stretch, uint64_t offset, uint64_t length)
 {
-    struct side side = {.base = base, .bounds = {UINT64_MAX, 0}};
-    cursor_start(&side.cursor, extent, size);
-    struct cursor cursor = side.cursor;
-    for (struct span span; next_span(&cursor, base, &span); side.count++) {
-        side.bounds.start = MIN(side.bounds.start, span.start);
-        side.bounds.end = MAX(side.bounds.end, span.end);
+    uint64_t start = stretch->base + offset, period = tour->period;
+    if (tour->view != RESIDUES)
+        return show_span(tour, (struct span){stretch->space, start, start + length});
+    start %= period;
+    uint64_t head = MIN(length, period - start);
+    return show_span(tour, (struct span){stretch->space, start, start + head}) ||
+           (head < length && show_span(tour, (struct span){stretch->space, 0, length - head}));
+}
+
+static bool show_pieces(struct tour *tour, const struct stretch *stretch)
+{
+    struct cursor cursor;
+    cursor_start(&cursor, stretch->extent, stretch->size);
+    for (uint64_t offset, length; (length = cursor_next(&cursor, UINT64_MAX, &offset));)
+        if (show(tour, stretch, offset, length))
+            return true;
+    return false;
+}
+
+static bool show_grids(struct tour *tour, const struct stretch *stretch)
+{
+    const struct layout *layout = stretch->extent.layout;
+    struct entries touched = entries_touched(stretch->extent, stretch->size);
+    uint64_t bytes, length = layout->unit;
+    if (tour->view == HULLS)
+        grid_measure(layout_grid(layout), layout->unit, &bytes, &length);
+    for (uint32_t i = 0; i < touched.count; i++)
+        if (show(tour, stretch, entry_offset(layout, touched.first + i), length))
+            return true;
+    return false;
+}
+
+static bool show_fields(struct tour *tour, const struct stretch *stretch)
+{
+    const struct layout *layout = stretch->extent.layout;
+    uint64_t further = tour->view == HULLS ? layout->unit - 1 : 0;
+    for (size_t i = 0; i < layout->count; i++) {
+        struct field field = layout_fields(layout)[i];
+        if (show(tour, stretch, field.offset, further * field.stride + field.bytes))
+            return true;
     }
-    return side;
+    return false;
+}
+
+static bool show_stretch(struct tour *tour, const struct stretch *stretch)
+{
+    const struct layout *layout = stretch->extent.layout;
+    if (tour->view == PIECES || !is_computed(layout) || !stretch->size)
+        return show_pieces(tour, stretch);
+    return layout->kind == LAYOUT_GRID ? show_grids(tour, stretch) : show_fields(tour, stretch);
+}
+
+/* Returns whether it ended early. */
+static bool show_side(struct tour *tour, struct side side, uint64_t budget)
+{
+    tour->budget = budget;
+    for (size_t i = 0; i < side.count; i++)
+        if (show_stretch(tour, &side.stretches[i]))
+            return true;
+    return false;
+}
+
+static bool survey(struct tour *tour, struct span span)
+{
+    tour->bounds.start = tour->count ? MIN(tour->bounds.start, span.start) : span.start;
+    tour->bounds.end = MAX(tour->bounds.end, span.end);
+    tour->count++;
+    return false;
+}
+
+static bool collect(struct tour *tour, struct span span)
+{
+    tour->spans[tour->count++] = span;
+    return false;
 }
 
 static int compare_starts(const void *left, const void *right)
 {
     const struct span *a = left, *b = right;
+    if (a->space != b->space)
+        return a->space > b->space ? 1 : -1;
     return (a->start > b->start) - (a->start < b->start);
 }
 
 /* Spans of one side may overlap each other, so each end becomes the highest end so far. */
 static void sort_spans(struct span *spans, size_t count)
 {
-    qsort(spans, count, sizeof(*spans), compare_starts);
+    size_t sorted = 1;
+    while (sorted < count && compare_starts(&spans[sorted - 1], &spans[sorted]) <= 0)
+        sorted++;
+    if (sorted < count)
+        qsort(spans, count, sizeof(*spans), compare_starts);
     for (size_t i = 1; i < count; i++)
-        spans[i].end = MAX(spans[i].end, spans[i - 1].end);
+        if (spans[i].space == spans[i - 1].space)
+            spans[i].end = MAX(spans[i].end, spans[i - 1].end);
 }
 
-static bool meets_any(const struct span *sorted, size_t count, struct span span)
+static bool probe(struct tour *tour, struct span span)
 {
-    size_t low = 0, high = count;
+    const struct span *sorted = tour->spans, past = {.space = span.space, .start = span.end};
+    size_t low = 0, high = tour->count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (sorted[middle].start < span.end)
+        if (compare_starts(&sorted[middle], &past) < 0)
             low = middle + 1;
         else
             high = middle;
     }
-    return low && sorted[low - 1].end > span.start;
+    tour->met = low && sorted[low - 1].space == span.space && sorted[low - 1].end > span.start;
+    return tour->met;
 }
 
-static enum cause search(struct side few, struct side many)
+/* Compares the first spans of each side. */
+static enum cause search(struct tour tour, struct side few, size_t few_count, struct side many,
+                         size_t many_count)
 {
-    struct span *spans = calloc(few.count, sizeof(*spans));
-    if (!spans)
+    tour.spans = calloc(few_count, sizeof(*tour.spans));
+    if (!tour.spans)
         return CAUSE_NO_MEMORY;
-    for (size_t i = 0; i < few.count; i++)
-        next_span(&few.cursor, few.base, &spans[i]);
-    sort_spans(spans, few.count);
-    bool found = false;
-    for (struct span span; !found && next_span(&many.cursor, many.base, &span);)
-        found = meets_any(spans, few.count, span);
-    free(spans);
-    return found ? CAUSE_OVERLAP : CAUSE_NONE;
+    tour.visit = collect;
+    show_side(&tour, few, few_count);
+    sort_spans(tour.spans, tour.count);
+    tour.visit = probe;
+    show_side(&tour, many, many_count);
+    free(tour.spans);
+    return tour.met ? CAUSE_OVERLAP : CAUSE_NONE;
+}
+
+static enum cause compare(struct side a, struct side b, enum view view, uint64_t period)
+{
+    const struct tour tour = {.view = view, .period = period, .visit = survey};
+    struct tour one = tour, other = tour;
+    if (show_side(&one, a, OVERLAP_PIECES_MAX) || show_side(&other, b, OVERLAP_PIECES_MAX)) {
+        enum cause cause = search(tour, a, GLANCE_SPANS, b, GLANCE_SPANS);
+        return cause ? cause : CAUSE_TOO_BIG;
+    }
+    if (!one.count || !other.count || one.bounds.end <= other.bounds.start ||
+        other.bounds.end <= one.bounds.start)
+        return CAUSE_NONE;
+    return one.count <= other.count ? search(tour, a, one.count, b, other.count)
+                                    : search(tour, b, other.count, a, one.count);
+}
+
+static uint64_t gcd(uint64_t a, uint64_t b)
+{
+    while (b) {
+        uint64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
+/* Takes the side's strides into a greatest common divisor, and notes whether it has any. */
+static uint64_t fold_strides(struct side side, uint64_t period, bool *computed)
+{
+    for (size_t i = 0; i < side.count; i++) {
+        const struct layout *layout = side.stretches[i].extent.layout;
+        if (!is_computed(layout))
+            continue;
+        *computed = true;
+        for (size_t f = 0; layout->kind == LAYOUT_FIELDS && f < layout->count; f++)
+            period = gcd(period, layout_fields(layout)[f].stride);
+        for (size_t d = 0; layout->kind == LAYOUT_GRID && d < layout_grid(layout)->dim_count; d++)
+            period = gcd(period, layout_grid(layout)->dims[d].stride);
+    }
+    return period;
+}
+
+enum cause stretches_overlap(const struct stretch *a, size_t a_count, const struct stretch *b, size_t b_count)
+{
+    struct side one = {a, a_count}, other = {b, b_count};
+    bool computed = false;
+    uint64_t period = fold_strides(other, fold_strides(one, 0, &computed), &computed);
+    if (computed && compare(one, other, HULLS, 0) == CAUSE_NONE)
+        return CAUSE_NONE;
+    if (period > 1 && compare(one, other, RESIDUES, period) == CAUSE_NONE)
+        return CAUSE_NONE;
+    return compare(one, other, PIECES, 0);
 }
 
 enum cause extents_overlap(uint64_t base_a, struct extent a, uint64_t base_b, struct extent b, uint64_t size)
 {
-    struct side one = survey(base_a, a, size), other = survey(base_b, b, size);
-    if (!one.count || !other.count || one.bounds.end <= other.bounds.start ||
-        other.bounds.end <= one.bounds.start)
-        return CAUSE_NONE;
-    if (one.count == 1 && other.count == 1)
-        return CAUSE_OVERLAP;
-    return one.count <= other.count ? search(one, other) : search(other, one);
+    if (!a.layout && !b.layout) {
+        uint64_t one = base_a + a.position, other = base_b + b.position;
+        return MAX(one, other) - MIN(one, other) < size ? CAUSE_OVERLAP : CAUSE_NONE;
+    }
+    return stretches_overlap(&(struct stretch){0, base_a, a, size}, 1, &(struct stretch){0, base_b, b, size},
+                             1);
 }

@@ -250,6 +250,7 @@ static void malformed_encodings_are_refused(void **state)
         {CAUSE_INVALID, 7, 0, {0}},
         {CAUSE_INVALID, 24, 0, {0, PAGES(0)}},
         {CAUSE_INVALID, 32, 0, {0, 3}},
+        {CAUSE_INVALID, 32, 0, {0, 5}},
         {CAUSE_INVALID, 32, 1, {0, PAGES(0), 0, 10}},
         {CAUSE_INVALID, 40, 1, {0, PAGES(1), 0, 0}},
         {CAUSE_INVALID, 40, 1, {0, PAGES(2), 0, 10}},

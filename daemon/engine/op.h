@@ -46,6 +46,7 @@ struct op {
     uint32_t size; /* not 0 for COPY, WRITE and READ */
     uint8_t priority;
     bool streaming;  /* the whole copy is far larger than the cache */
+    bool durable;    /* a sync follows the whole copy */
     bool own_source; /* src is the requester's own region */
     /* The channel gathers or scatters that side's pieces in bulk: TCP through a buffer, the GPU by a kernel. */
     bool pack_src, pack_dst;

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "daemon/channels/file/file.h"
 #include "daemon/channels/gpu/gpu.h"
 #include "daemon/channels/verbs/verbs.h"
 #include "daemon/control/client.h"
@@ -49,6 +50,7 @@ void region_prefault(struct region *region)
 void region_unmap(struct region *region)
 {
     verbs_unpin(region);
+    file_detach(region);
     if (region->base)
         munmap(region->base - page_offset(region), page_offset(region) + region->size);
     if (region->fd >= 0)
@@ -91,7 +93,7 @@ static void release_when_quiet(struct waiter *waiter)
         forgetting->call.done = after_agent;
         forgetting->region = region;
         agent_forget(region, &forgetting->call);
-    } else if (region->fd >= 0 || region->keys[0]) {
+    } else if (region->fd >= 0 || region->keys[0] || region->file) {
         work_start(region->node, &region->unmapping, unmap_on_worker, mark_released);
     } else {
         mark_released(&region->unmapping);

@@ -27,7 +27,7 @@ struct region {
 
     uint64_t size;
     unsigned ways;
-    bool gpu, remote, read_only;
+    bool gpu, remote, read_only, write_only;
     uint8_t misalignment; /* its address modulo 8 */
     char *why;            /* or NULL */
 
@@ -70,9 +70,18 @@ void region_unref(struct region *region);
 /* Ends the region's grants and, once nothing touches it, lets go of its memory and sets released. */
 void region_close(struct region *region, enum cause cause);
 
+/* Whether its owner may do these things to it. */
+static inline enum cause region_check_access(const struct region *region, unsigned access)
+{
+    if ((access & ACCESS_WRITE) && region->read_only)
+        return CAUSE_NO_WRITE;
+    return (access & ACCESS_READ) && region->write_only ? CAUSE_NO_READ : CAUSE_NONE;
+}
+
 static inline bool region_is_word(const struct region *region, uint64_t offset)
 {
-    return !region->gpu && (offset + region->misalignment) % sizeof(uint64_t) == 0;
+    return !region->gpu && !(region->ways & WAY_FILE) &&
+           (offset + region->misalignment) % sizeof(uint64_t) == 0;
 }
 
 /* Returns the segment that holds offset, and sets where in the segment that is. */

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "daemon/base/log.h"
+#include "daemon/channels/file/file.h"
 #include "daemon/channels/gpu/gpu.h"
 #include "daemon/channels/memcpy.h"
 #include "daemon/channels/verbs/verbs.h"
@@ -54,10 +55,12 @@ static int open_node(struct node *node, struct failure *failure)
     node->started = node->now;
     if (!(node->events = event_base_new()) || !(node->pool = calloc(1, sizeof(*node->pool))))
         return failure_set(failure, CAUSE_NO_MEMORY, "out of memory or descriptors");
+    staging_init(node->pool, node);
     if (open_part(engine_open(node), "the engine", failure) ||
         open_part(mailbox_open(node), "the mailbox", failure) ||
         open_part(planner_open(node), "the planner", failure) ||
         open_part(registry_open(node), "the registry", failure) ||
+        open_part(files_open(node), "the file channel", failure) ||
         open_part(memcpy_open(node), "memcpy", failure) || control_open(node, failure) ||
         open_part(agent_open(node), "the GPU channel", failure) ||
         open_part(verbs_open(node), "the verbs channel", failure) || peers_open(node, failure))
@@ -69,6 +72,7 @@ static void close_node(struct node *node)
 {
     engine_stop(node);
     workers_close(node);
+    files_close(node);
     node_lock(node);
     mailbox_drain(node);
     peers_close(node);
@@ -113,6 +117,7 @@ int main(int argc, char **argv)
     static struct node node = {.lock = PTHREAD_MUTEX_INITIALIZER};
     options_read(&node.options, argc, argv);
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
     raise_limit(RLIMIT_NOFILE);
     raise_limit(RLIMIT_MEMLOCK);
 

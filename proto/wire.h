@@ -13,22 +13,33 @@
 #define WIRE_CHUNK_MAX (4 * MIB)
 
 enum frame_type {
-    FRAME_PING = 1,    /* no answer */
-    FRAME_WRITE,       /* frame_target, an extent, then size bytes; answered by DONE */
-    FRAME_READ,        /* frame_target, an extent; answered by DATA, or by DONE with a cause */
-    FRAME_OPEN_READ,   /* frame_target, an extent: stage these bytes in a window; answered by WINDOW or DONE */
-    FRAME_OPEN_WRITE,  /* frame_target, an extent: set a window aside for these bytes; answered likewise */
-    FRAME_COMMIT,      /* frame_target: move the window's bytes to their region and free it; DONE */
-    FRAME_DROP,        /* frame_target: free the window; no answer */
-    FRAME_ATOMIC,      /* frame_atomic; answered by VALUE, or by DONE with a cause */
+    FRAME_PING = 1,   /* no answer */
+    FRAME_WRITE,      /* frame_target, an extent, then size bytes; answered by DONE */
+    FRAME_READ,       /* frame_target, an extent; answered by DATA, or by DONE with a cause */
+    FRAME_OPEN_READ,  /* frame_target, an extent: stage these bytes in a window; answered by WINDOW or DONE */
+    FRAME_OPEN_WRITE, /* frame_target, an extent: set a window aside for these bytes; answered likewise */
+    FRAME_COMMIT,     /* frame_target: move the window's bytes to their region and free it; DONE */
+    FRAME_DROP,       /* frame_target: free the window; no answer */
+    FRAME_ATOMIC,     /* frame_atomic; answered by VALUE, or by DONE with a cause */
     FRAME_CHECK_LEASE, /* frame_target: is it open, and tell me when it closes; DONE */
     FRAME_DONE,
     FRAME_DATA, /* size bytes follow */
     FRAME_WINDOW,
     FRAME_VALUE,
+    FRAME_SYNC, /* frame_target: make the file durable; DONE */
+    /* frame_target, a frame_destination, an extent: copy these bytes there. Answered by VALUE with the path
+     * that they took, or by DONE with a cause. */
+    FRAME_FORWARD,
+    FRAME_OPEN_RELAY, /* frame_target: set a window aside that belongs to no region; WINDOW or DONE */
+    /* frame_target, then as many frame_destinations as its member says: copy the window's bytes to each, and
+     * free it. Answered by VALUE with a bit for each that failed, or by DONE with a cause. */
+    FRAME_RELAY,
 };
 
-enum { FRAME_STREAMING = 1 }; /* the whole copy is far larger than the cache */
+enum {
+    FRAME_STREAMING = 1, /* the whole copy is far larger than the cache */
+    FRAME_PACK = 2,      /* gather or scatter the extent's pieces in bulk */
+};
 
 struct frame {
     uint8_t type;
@@ -68,4 +79,17 @@ struct frame_value {
     uint64_t value;
 };
 
-#define FRAME_LENGTH_MAX (sizeof(struct frame_target) + EXTENT_BYTES_MAX)
+/* Its node's address follows, padded with NULs, and then an extent. */
+struct frame_destination {
+    struct node_id node;
+    struct grant_id grant;
+    uint64_t lease;
+    uint32_t member;
+    uint32_t copy_flags;
+    uint16_t require_channels, avoid_channels;
+    uint32_t address_bytes, extent_bytes;
+    uint32_t reserved;
+};
+
+#define FRAME_DESTINATION_MAX (sizeof(struct frame_destination) + ADDRESS_MAX + EXTENT_BYTES_MAX)
+#define FRAME_LENGTH_MAX (48 * KIB)

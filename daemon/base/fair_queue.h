@@ -21,4 +21,9 @@ static inline void fair_queue_push(struct fair_queue *queue, unsigned priority, 
     list_append(&queue->waiting[priority], entry);
 }
 
+static inline void fair_queue_put_back(struct fair_queue *queue, unsigned priority, struct list *entry)
+{
+    list_append(queue->waiting[priority].next, entry);
+}
+
 #define fair_queue_pop(queue, type, member) ((type *)fair_queue_shift(queue, offsetof(type, member)))

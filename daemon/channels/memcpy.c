@@ -3,38 +3,48 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#define BYTES_EACH_TURN (512 * KIB)
+#include "daemon/base/fair_queue.h"
 
 struct memcpy_channel {
     struct node *node;
-    struct list queues[PRIORITY_COUNT];
+    struct fair_queue queue;
     struct poller poller;
 };
 
-static void copy(struct node *node, struct op *op)
+static uint64_t *copied(struct op *op)
+{
+    return &op->scratch[0];
+}
+
+static void copy(struct node *node, struct op *op, uint64_t from, uint64_t bytes)
 {
     struct cursor dst, src;
-    cursor_start(&dst, op->dst.extent, op->size);
-    cursor_start(&src, op->src.extent, op->size);
-    cursor_copy(op->dst.region->base, &dst, op->src.region->base, &src, op->size, op->streaming);
-    node->counters.memcpy_bytes += op->size;
-    op_finish(node, op, CAUSE_NONE);
+    cursor_start(&dst, extent_after(op->dst.extent, from), bytes);
+    cursor_start(&src, extent_after(op->src.extent, from), bytes);
+    cursor_copy(op->dst.region->base, &dst, op->src.region->base, &src, bytes, op->streaming);
+    node->counters.memcpy_bytes += bytes;
+    if (from + bytes == op->size)
+        op_finish(node, op, CAUSE_NONE);
 }
 
 static bool copy_queued(struct poller *poller)
 {
     struct memcpy_channel *channel = container_of(poller, struct memcpy_channel, poller);
-    uint64_t bytes = 0;
-    for (int priority = PRIORITY_COUNT - 1; priority >= 0; priority--) {
-        for (struct op *op;
-             bytes < BYTES_EACH_TURN && (op = list_pop(&channel->queues[priority], struct op, link));) {
-            bytes += op->size;
-            copy(channel->node, op);
+    struct node *node = channel->node;
+    for (uint64_t total = 0;;) {
+        struct op *op = fair_queue_pop(&channel->queue, struct op, link);
+        if (!op) {
+            poller_deactivate(poller);
+            return total;
         }
+        uint64_t share = engine_turn_bytes(node, op->priority);
+        uint64_t from = *copied(op), bytes = MIN(op->size - from, share);
+        if ((*copied(op) += bytes) < op->size)
+            fair_queue_put_back(&channel->queue, op->priority, &op->link);
+        copy(node, op, from, bytes);
+        if ((total += bytes) >= share / 2)
+            return true;
     }
-    if (bytes < BYTES_EACH_TURN)
-        poller_deactivate(poller);
-    return bytes;
 }
 
 /* It deactivates itself when it has no work. */
@@ -52,9 +62,10 @@ static void start(struct node *node, struct op *op)
         node->counters.atomics++;
         op_finish(node, op, CAUSE_NONE);
     } else if (op->size <= 16 * KIB) {
-        copy(node, op); /* sooner done than queued */
+        copy(node, op, 0, op->size); /* sooner done than queued */
     } else {
-        list_append(&node->memcpy->queues[op->priority], &op->link);
+        *copied(op) = 0;
+        fair_queue_push(&node->memcpy->queue, op->priority, &op->link);
         poller_activate(node, &node->memcpy->poller);
     }
 }
@@ -67,8 +78,7 @@ int memcpy_open(struct node *node)
     if (!channel)
         return -ENOMEM;
     channel->node = node;
-    for (int priority = 0; priority < PRIORITY_COUNT; priority++)
-        list_init(&channel->queues[priority]);
+    fair_queue_init(&channel->queue);
     poller_init(&channel->poller, copy_queued, never_arm);
     return 0;
 }

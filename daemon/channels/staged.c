@@ -99,6 +99,7 @@ void staged_abandon(struct client *client, enum cause cause)
 
 void staged_init(struct client *client)
 {
+    staging_init(&client->staged.slots, client->node);
     list_init(&client->staged.running);
     list_init(&client->staged.waiting);
     task_init(&client->staged.waking, wake_server);

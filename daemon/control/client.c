@@ -5,6 +5,7 @@
 #include "daemon/control/control.h"
 #include "daemon/control/socket.h"
 #include "daemon/engine/flow.h"
+#include "proto/text.h"
 
 void client_unref(struct client *client)
 {
@@ -109,7 +110,7 @@ void client_expel(struct client *client, const char *why)
     control_post(client->node, &client->expulsion);
 }
 
-struct client *client_new(struct node *node, pid_t pid, uid_t uid)
+static struct client *allocate(struct node *node)
 {
     struct client *client = calloc(1, sizeof(*client));
     if (!client)
@@ -117,15 +118,31 @@ struct client *client_new(struct node *node, pid_t pid, uid_t uid)
     client->node = node;
     client->refs = 1;
     client->id = ++node->control->last_client_id;
-    client->pid = pid;
-    client->uid = uid;
     list_init(&client->pending);
     list_init(&client->grants);
     list_init(&client->leases);
     waiter_init(&client->farewell, finish_closing);
     task_init(&client->expulsion, close_expelled);
     staged_init(client);
+    return client;
+}
+
+struct client *client_new(struct node *node, pid_t pid, uid_t uid)
+{
+    struct client *client = allocate(node);
+    if (!client)
+        return NULL;
+    client->pid = pid;
+    client->uid = uid;
     list_append(&node->clients, &client->in_node);
     node->control->client_count++;
+    return client;
+}
+
+struct client *client_new_proxy(struct node *node, const char *address)
+{
+    struct client *client = allocate(node);
+    if (client)
+        text_clean(client->job, sizeof(client->job), address);
     return client;
 }

@@ -38,12 +38,14 @@ struct client {
     struct handles handles;
     struct flow *flows;
     struct list grants, leases;
-    size_t granted_members, lease_count;
+    size_t granted_members, lease_count, section_bytes;
     unsigned unreleased; /* regions */
     uint64_t requests, bytes;
 };
 
 struct client *client_new(struct node *node, pid_t pid, uid_t uid);
+/* One that stands for a peer. It has no socket, rings or regions, and is not among the node's clients. */
+struct client *client_new_proxy(struct node *node, const char *address);
 
 static inline struct client *client_ref(struct client *client)
 {

@@ -10,8 +10,7 @@ struct control {
     struct event *accepting, *retrying;
     uint64_t last_client_id;
     unsigned client_count;
-    int own_pidfd;             /* or -1 */
-    pthread_mutex_t pool_lock; /* taken before the node's, by workers that make the pool */
+    int own_pidfd; /* or -1 */
 
     enum { STOP_SETTLING, STOP_CLOSING_CLIENTS, STOP_CLOSING_POOL } stop_stage;
     bool stopped_cleanly;

@@ -81,7 +81,6 @@ int control_open(struct node *node, struct failure *failure)
         return failure_set(failure, CAUSE_NO_MEMORY, "out of memory");
     control->node = node;
     control->own_pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
-    pthread_mutex_init(&control->pool_lock, NULL);
     if (listen_on(control, node->options.socket, failure) < 0)
         return -EINVAL;
     control->accepting =

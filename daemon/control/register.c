@@ -1,12 +1,12 @@
-/* Registration, all or nothing, in three stages: a worker maps and pins, the agent imports, and a worker
- * makes ready the staging that the regions turn out to need. */
+/* Registration, all or nothing, in three stages: a worker maps and pins, the agent imports, and a worker pins
+ * the bounce slots if a region turns out to need them. */
 #include <stdio.h>
 #include <unistd.h>
 
+#include "daemon/channels/file/file.h"
 #include "daemon/channels/gpu/gpu.h"
 #include "daemon/channels/verbs/verbs.h"
 #include "daemon/control/call.h"
-#include "daemon/control/control.h"
 #include "daemon/control/socket.h"
 #include "proto/shm.h"
 #include "proto/text.h"
@@ -30,7 +30,7 @@ struct registration {
     struct task continuing;
     struct failure failure;
     size_t imports;
-    bool needs_pool, needs_bounce;
+    bool needs_bounce;
     size_t count;
     struct entry entries[];
 };
@@ -97,30 +97,10 @@ static void conclude(struct work *work)
     free_registration(registration);
 }
 
-static void prepare_pool(struct node *node, struct failure *failure)
-{
-    pthread_mutex_lock(&node->control->pool_lock);
-    struct region *region = node->pool->region ? NULL : pool_create(node, failure);
-    if (region) {
-        node_lock(node);
-        if (staging_open(node->pool, region, POOL_SLOT_BYTES) < 0) {
-            failure_set(failure, CAUSE_NO_MEMORY, "%s", cause_text(CAUSE_NO_MEMORY));
-            region_close(region, CAUSE_NO_MEMORY);
-            region_unref(region);
-        }
-        node_unlock(node);
-    }
-    pthread_mutex_unlock(&node->control->pool_lock);
-}
-
-static void prepare_staging(struct work *work)
+static void pin_bounce(struct work *work)
 {
     struct registration *registration = container_of(work, struct registration, work);
-    struct client *client = registration->client;
-    if (registration->needs_pool)
-        prepare_pool(client->node, &registration->failure);
-    if (registration->needs_bounce && !registration->failure.cause)
-        verbs_pin(client->staged.slots.region, &registration->failure);
+    verbs_pin(registration->client->staged.slots.region, &registration->failure);
 }
 
 static void settle_ways(struct registration *registration, struct entry *entry)
@@ -132,14 +112,15 @@ static void settle_ways(struct registration *registration, struct entry *entry)
         region->ways |= WAY_IPC;
     else if (entry->spec->export)
         add_reason(region, "no ipc way: ", entry->import.failure.text);
-    if (!(region->ways & (WAY_SHARED | WAY_IPC)) && entry->spec->may_stage && client->staged.bounce)
+    if (!(region->ways & (WAY_SHARED | WAY_IPC | WAY_FILE)) && entry->spec->may_stage && client->staged.bounce)
         region->ways |= WAY_STAGED;
 
     if (!region->ways)
         failure_set(&registration->failure, CAUSE_NO_PATH,
                     "only the staged way reaches this memory, and GPURDMA_REGISTER_NO_STAGED refuses it: %s",
                     region->why ? region->why : "use gpurdma_alloc");
-    registration->needs_pool |= (region->ways & WAY_IPC) && *node->listen && !node->pool->region;
+    if ((region->ways & WAY_IPC) && *node->listen && !node->pool->region)
+        pool_make(node); /* so that the first copy need not wait for it */
     registration->needs_bounce |=
         (region->ways & WAY_STAGED) && node->rail_count && !client->staged.slots.region->keys[0];
 }
@@ -149,8 +130,8 @@ static void after_imports(struct task *task)
     struct registration *registration = container_of(task, struct registration, continuing);
     for (size_t i = 0; i < registration->count && !registration->failure.cause; i++)
         settle_ways(registration, &registration->entries[i]);
-    if (!registration->failure.cause && (registration->needs_pool || registration->needs_bounce))
-        work_start(registration->client->node, &registration->work, prepare_staging, conclude);
+    if (!registration->failure.cause && registration->needs_bounce)
+        work_start(registration->client->node, &registration->work, pin_bounce, conclude);
     else
         conclude(&registration->work);
 }
@@ -189,6 +170,9 @@ static int reach_memory(struct registration *registration, const struct entry *e
     const Ctl__RegionSpec *spec = entry->spec;
     struct region *region = entry->region;
     struct failure *failure = &registration->failure;
+    if (spec->file)
+        return file_attach(region, message_take_fd(&registration->message, entry->first_fd), spec->file_offset,
+                           failure);
     if (spec->shared) {
         int fd = message_take_fd(&registration->message, entry->first_fd);
         if (region_map(region, fd, spec->shared_offset, failure) < 0)
@@ -215,16 +199,22 @@ static void reach_all(struct work *work)
         ;
 }
 
+static size_t count_fds(const Ctl__RegionSpec *spec)
+{
+    return (size_t)spec->file + (size_t)spec->shared + (size_t)spec->dmabuf +
+           (spec->export ? spec->export->n_chunks : 0);
+}
+
 static enum cause check_specs(const struct call *call)
 {
     const Ctl__Register *add = call->body->add;
     size_t fds = 0;
     for (size_t i = 0; i < add->n_regions; i++) {
         const Ctl__RegionSpec *spec = add->regions[i];
-        if (!spec->size || spec->size > REGION_BYTES_MAX ||
+        if (!spec->size || spec->size > REGION_BYTES_MAX || (spec->file && (spec->gpu || spec->shared)) ||
             (spec->gpu ? spec->shared : spec->dmabuf || spec->export))
             return CAUSE_INVALID;
-        fds += (size_t)spec->shared + (size_t)spec->dmabuf + (spec->export ? spec->export->n_chunks : 0);
+        fds += count_fds(spec);
     }
     if (!add->n_regions || fds != call->message->fd_count)
         return CAUSE_INVALID;
@@ -244,7 +234,7 @@ static bool add_entry(struct registration *registration, const Ctl__RegionSpec *
         add_reason(region, "", spec->why);
     registration->entries[registration->count++] =
         (struct entry){registration, spec, *next_fd, .region = region};
-    *next_fd += (size_t)spec->shared + (size_t)spec->dmabuf + (spec->export ? spec->export->n_chunks : 0);
+    *next_fd += count_fds(spec);
     return true;
 }
 

@@ -29,7 +29,7 @@ void reply_failure(struct client *client, uint64_t serial, const struct failure 
 
 static void describe_handle(const struct handle *handle, Ctl__RegionInfo *info)
 {
-    const struct region *region = handle->own ? handle->own : handle->grant->members[handle->member].region;
+    const struct region *region = handle_region(handle);
     ctl__region_info__init(info);
     info->size = region->size;
     info->gpu = region->gpu;
@@ -37,6 +37,7 @@ static void describe_handle(const struct handle *handle, Ctl__RegionInfo *info)
     info->remote = region->remote;
     info->access = !handle->own        ? handle->grant->access
                    : region->read_only ? ACCESS_READ
+                   : region->write_only ? ACCESS_WRITE
                                        : ACCESS_READ | ACCESS_WRITE;
     if (region->why)
         info->why = region->why;

@@ -43,7 +43,8 @@ static void advance(struct waiter *waiter)
     struct node *node = control->node;
     if (control->stop_stage == STOP_SETTLING && is_settled(node))
         close_clients(node);
-    if (control->stop_stage == STOP_CLOSING_CLIENTS && list_empty(&node->clients)) {
+    if (control->stop_stage == STOP_CLOSING_CLIENTS && list_empty(&node->clients) &&
+        !node->pool->being_made) {
         staging_close(node->pool, CAUSE_CANCELLED);
         control->stop_stage = STOP_CLOSING_POOL;
     }

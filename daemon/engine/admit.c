@@ -1,62 +1,35 @@
 /* What a transfer needs before its first chunk: regions, a lane, a plan, a flow, and extents that fit. */
-#include <unistd.h>
-
 #include "daemon/control/client.h"
 #include "daemon/engine/flow.h"
+#include "daemon/engine/spread.h"
 #include "daemon/peers/link.h"
 
-static enum cause resolve_side(struct node *node, struct side *side, unsigned access)
-{
-    if (!side->handle)
-        return CAUSE_NONE;
-    struct region *region;
-    enum cause cause = handle_resolve(node, side->handle, access, &region);
-    if (cause || region == side->region)
-        return cause;
-    region_unref(side->region);
-    side->region = region_ref(region);
-    return CAUSE_NONE;
-}
-
-/* A refusal outranks a wait. */
-static enum cause graver(enum cause a, enum cause b)
-{
-    return a && (a != CAUSE_RETRY || !b) ? a : b;
-}
+#define FORWARDED_CHUNK_BYTES WIRE_CHUNK_MAX
 
 static enum cause resolve_sides(struct transfer *transfer)
 {
     struct node *node = transfer->client->node;
     const struct ring_request *request = &transfer->request;
     unsigned word_access = request->op == RING_ATOMIC ? ACCESS_READ | ACCESS_WRITE : ACCESS_WRITE;
-    enum cause cause = resolve_side(node, &transfer->src, request->op == RING_COPY ? ACCESS_READ : 0);
-    cause = graver(cause, resolve_side(node, &transfer->dst, ACCESS_WRITE));
-    return graver(cause, resolve_side(node, &transfer->word, word_access));
-}
-
-static const struct grant *grant_of(const struct side *side)
-{
-    return side->handle ? side->handle->grant : NULL;
-}
-
-static struct link *link_of(const struct side *side)
-{
-    return grant_of(side) ? grant_of(side)->link : NULL;
+    enum cause cause = side_resolve(node, &transfer->src, request->op == RING_COPY ? ACCESS_READ : 0);
+    cause = graver_cause(cause, side_resolve(node, &transfer->dst, ACCESS_WRITE));
+    return graver_cause(cause, side_resolve(node, &transfer->word, word_access));
 }
 
 /* The grant whose owner is the other party to the transfer, or NULL if it stays within one client. */
 static const struct grant *counterpart(const struct transfer *transfer)
 {
-    if (link_of(&transfer->src) || (grant_of(&transfer->src) && !grant_of(&transfer->dst)))
-        return grant_of(&transfer->src);
-    return grant_of(&transfer->dst) ? grant_of(&transfer->dst) : grant_of(&transfer->word);
+    if ((side_link(&transfer->src) && !side_link(&transfer->dst)) ||
+        (side_grant(&transfer->src) && !side_grant(&transfer->dst)))
+        return side_grant(&transfer->src);
+    return side_grant(&transfer->dst) ? side_grant(&transfer->dst) : side_grant(&transfer->word);
 }
 
 /* The lease is the counterpart's, and guards the sides that it owns. They are entered once here, so that a
  * closed lease stops the copy before its first byte. */
 static enum cause apply_lease(struct transfer *transfer, struct side *side, const struct grant *other)
 {
-    const struct grant *grant = grant_of(side);
+    const struct grant *grant = side_grant(side);
     bool guarded =
         other ? grant && grant->link == other->link && grant->owner == other->owner : !!side->handle;
     side->lease = guarded ? transfer->request.lease : 0;
@@ -79,28 +52,87 @@ static bool takes_work(const struct link *link)
     return !link || (link->state == LINK_UP && !link->probing && !link->ledger.peer_stopping);
 }
 
+/* The source's daemon plans and makes the copy, a chunk at a time. */
+static enum cause plan_forwarding(struct transfer *transfer)
+{
+    struct link *link = side_link(&transfer->src);
+    transfer->plan =
+        (struct plan){.middle = &tcp_channel, .steps = {STEP_FORWARD}, .chunk_bytes = FORWARDED_CHUNK_BYTES};
+    transfer->lane = &link->tcp[transfer->request.priority];
+    return takes_work(link) && transfer->lane->up ? CAUSE_NONE : CAUSE_RETRY;
+}
+
+static struct plan_query query_for(const struct transfer *transfer, bool has_rail)
+{
+    const struct ring_request *request = &transfer->request;
+    const struct side *src = &transfer->src, *dst = &transfer->dst;
+    bool relay = buffer_size(&transfer->riders);
+    return (struct plan_query){
+        .src = src->region,
+        .dst = dst->region,
+        .size = request->size,
+        .src_piece_bytes =
+            src->extent.layout ? extent_piece_bytes(src->extent, request->size) : request->size,
+        .dst_piece_bytes =
+            dst->extent.layout && !relay ? extent_piece_bytes(dst->extent, request->size) : request->size,
+        .own_source = transfer_has_own_source(transfer),
+        .dst_is_relay = relay,
+        .networks = CHANNEL_TCP | (has_rail ? CHANNEL_VERBS : 0),
+        .priority = request->priority,
+        .require = request->require_channels,
+        .avoid = request->avoid_channels,
+        .flags = request->copy_flags,
+        .chunk_bytes = request->chunk_bytes};
+}
+
 static enum cause plan_data(struct transfer *transfer)
 {
     const struct ring_request *request = &transfer->request;
+    if (transfer->src.region->remote && transfer->dst.region->remote)
+        return plan_forwarding(transfer);
     const struct side *remote = transfer->src.region->remote ? &transfer->src : &transfer->dst;
-    struct link *link = link_of(remote);
+    struct link *link = side_link(remote);
     if (!takes_work(link))
         return CAUSE_RETRY;
     struct link_rail *rail = link ? first_paired_rail(link) : NULL;
-    struct plan_query query = {.src = transfer->src.region,
-                               .dst = transfer->dst.region,
-                               .size = request->size,
-                               .networks = CHANNEL_TCP | (rail ? CHANNEL_VERBS : 0),
-                               .require = request->require_channels,
-                               .avoid = request->avoid_channels};
-    enum cause cause = plan_copy(&query, &transfer->plan);
+    struct plan_query query = query_for(transfer, rail);
+    enum cause cause = plan_copy(transfer->client->node, &query, &transfer->plan);
     if (cause || !link)
         return cause;
+    if (query.dst_is_relay)
+        transfer->plan.chunk_bytes = (uint32_t)request->size; /* its riders' extents are for the whole */
     bool verbs = rail && transfer->plan.middle == &verbs_channel;
     bool windowed = remote == &transfer->src ? transfer->plan.before : transfer->plan.after;
     transfer->lane = verbs ? &rail->lanes[request->priority] : &link->tcp[request->priority];
     transfer->lease_pending = verbs && !windowed && remote->lease;
     return transfer->lane->up ? CAUSE_NONE : CAUSE_RETRY;
+}
+
+/* Parts see to their own durability, and so does a member that has had its bytes moved by them. */
+static enum cause plan_sync(struct transfer *transfer)
+{
+    const struct ring_request *request = &transfer->request;
+    if (transfer->next == 0 && request->op == RING_COPY)
+        transfer->sync_pending =
+            (request->copy_flags & COPY_DURABLE) && (transfer->dst.region->ways & WAY_FILE);
+    const struct link *link = transfer->sync_pending ? side_link(&transfer->dst) : NULL;
+    return !link || (takes_work(link) && link->tcp[request->priority].up) ? CAUSE_NONE : CAUSE_RETRY;
+}
+
+static bool is_moved_in_parts(const struct transfer *transfer)
+{
+    return transfer->spread || (transfer->next == 0 && (transfer->src.spanned || transfer->dst.spanned));
+}
+
+static enum cause join_spread(struct transfer *transfer)
+{
+    if (!transfer->spread) {
+        struct spread *spread = spread_new(transfer->client, 0);
+        if (!spread)
+            return CAUSE_NO_MEMORY;
+        spread_add(spread, transfer);
+    }
+    return transfer_check(transfer);
 }
 
 /* Only a request that moves no bytes holds its word to the required channels. */
@@ -113,7 +145,7 @@ static enum cause plan_word(struct transfer *transfer)
     if (!region_is_word(region, request->word_offset))
         return CAUSE_BAD_WORD;
 
-    struct link *link = link_of(&transfer->word);
+    struct link *link = side_link(&transfer->word);
     const struct channel *channel = region->ways & WAY_SHARED ? &memcpy_channel : &staged_channel;
     if (link) {
         if (!takes_work(link))
@@ -140,6 +172,13 @@ static enum cause await_lease_closing(struct transfer *transfer)
     return CAUSE_RETRY;
 }
 
+static bool lacks_layouts(const struct transfer *transfer)
+{
+    const struct ring_request *request = &transfer->request;
+    return request->size && ((request->src_layout_bytes && !transfer->src.blob) ||
+                             (request->dst_layout_bytes && !transfer->dst.blob));
+}
+
 enum cause transfer_admit(struct transfer *transfer)
 {
     if (transfer->request.op == RING_CLOSE_LEASE)
@@ -157,50 +196,42 @@ enum cause transfer_admit(struct transfer *transfer)
         return cause;
     if (transfer->word_pending && (cause = plan_word(transfer)))
         return cause;
-    if (transfer->next < transfer->request.size && (cause = plan_data(transfer)))
-        return cause;
+    if (is_moved_in_parts(transfer))
+        return join_spread(transfer);
+    /* The bounds are checked before planning looks at the pieces, unless the layouts have yet to be fetched.
+     */
     transfer->checked = false;
+    if (!lacks_layouts(transfer) && (cause = transfer_check(transfer)))
+        return cause;
+    if ((cause = plan_sync(transfer)) ||
+        (transfer->next < transfer->request.size && (cause = plan_data(transfer))))
+        return cause;
     transfer->flow = flow_get(transfer->client, other);
     return transfer->flow ? CAUSE_NONE : CAUSE_NO_MEMORY;
 }
 
-static enum cause fetch_layout(struct transfer *transfer, struct side *side, uint32_t bytes)
-{
-    uint64_t size = transfer->request.size;
-    if (bytes > sizeof(uint64_t) + layout_bytes(LAYOUT_LIST, LAYOUT_ENTRIES_MAX))
-        return CAUSE_TOO_BIG;
-    /* No entry is empty, so a longer layout would only serve to take the daemon's memory. */
-    if (bytes > sizeof(uint64_t) + layout_bytes(LAYOUT_LIST, MIN(size, LAYOUT_ENTRIES_MAX)))
-        return size ? CAUSE_INVALID : CAUSE_NONE;
-    if (!(side->encoded = malloc(bytes)))
-        return CAUSE_NO_MEMORY;
-    if (pread(transfer->client->intake.arena, side->encoded, bytes, (off_t)side->extent.position) != bytes)
-        return CAUSE_INVALID;
-    return extent_decode(side->encoded, bytes, size, side->region->size, &side->extent);
-}
-
 static enum cause check_side(struct transfer *transfer, struct side *side, uint32_t layout_bytes)
 {
-    if (layout_bytes && !side->encoded)
-        return fetch_layout(transfer, side, layout_bytes);
-    return extent_check(side->extent, transfer->request.size, side->region->size);
+    uint64_t size = transfer->request.size;
+    if (layout_bytes && !side->blob)
+        return size ? side_fetch_layout(side, transfer->client, layout_bytes, size) : CAUSE_NONE;
+    return side_check(side, size);
 }
 
 enum cause transfer_check(struct transfer *transfer)
 {
+    const struct ring_request *request = &transfer->request;
     struct side *src = &transfer->src, *dst = &transfer->dst;
-    transfer->checked = true;
-    if (transfer->request.op != RING_COPY)
-        return CAUSE_NONE;
-    if (transfer->batch) {
-        src->extent = (struct extent){transfer->batch->src, 0};
-        dst->extent = (struct extent){transfer->batch->dst, 0};
-    }
+    bool plan_again = lacks_layouts(transfer) && !transfer->spread;
     enum cause cause;
-    if ((cause = check_side(transfer, src, transfer->request.src_layout_bytes)) ||
-        (cause = check_side(transfer, dst, transfer->request.dst_layout_bytes)))
-        return cause;
-    if (src->region != dst->region || !transfer->request.size)
+    transfer->checked = true;
+    if (request->op != RING_COPY)
         return CAUSE_NONE;
-    return extents_overlap(0, src->extent, 0, dst->extent, transfer->request.size);
+    if ((cause = check_side(transfer, src, request->src_layout_bytes)) ||
+        (cause = check_side(transfer, dst, request->dst_layout_bytes)))
+        return cause;
+    if (src->region == dst->region && request->size && !src->spanned && !dst->spanned &&
+        (cause = extents_overlap(0, src->extent, 0, dst->extent, request->size)))
+        return cause;
+    return plan_again ? plan_data(transfer) : CAUSE_NONE;
 }

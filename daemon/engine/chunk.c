@@ -1,12 +1,15 @@
 #include "daemon/engine/chunk.h"
 
+#include <errno.h>
+
 #include "daemon/control/client.h"
 #include "daemon/engine/flow.h"
 #include "daemon/engine/trace.h"
+#include "daemon/peers/link.h"
 #include "daemon/remote/atomics.h"
+#include "daemon/remote/destination.h"
 #include "proto/bounce.h"
 
-#define STREAMING_BYTES (8 * MIB)
 /* What a chunk takes of its flow's budget. A flow leaves some of a client's bounce slots to the others. */
 #define BOUNCE_COST (FLOW_BUDGET / (BOUNCE_SLOTS * 3 / 8) + 1)
 #define POOL_COST (FLOW_BUDGET / 8)
@@ -72,12 +75,39 @@ static void move(struct chunk *chunk)
     enum cause cause = reach_side(chunk, &transfer->src, plan->before);
     if (!cause)
         cause = reach_side(chunk, &transfer->dst, plan->after);
-    chunk->op.own_source = !plan->before && transfer->src.handle->own;
-    chunk->op.streaming = !plan->after && transfer->request.size >= STREAMING_BYTES;
+    chunk->op.own_source = !plan->before && transfer_has_own_source(transfer);
+    chunk->op.streaming &= !plan->after;
+    chunk->op.pack_src &= !plan->before;
+    chunk->op.pack_dst &= !plan->after;
     enum op_kind kind = transfer->src.region->remote   ? OP_READ
                         : transfer->dst.region->remote ? OP_WRITE
                                                        : OP_COPY;
     run_op(chunk, plan->middle, kind, cause);
+}
+
+static bool is_relayed(const struct chunk *chunk)
+{
+    return buffer_size(&chunk->transfer->riders);
+}
+
+static void forward(struct chunk *chunk)
+{
+    struct transfer *transfer = chunk->transfer;
+    struct extent dst = extent_after(transfer->dst.extent, chunk->position);
+    bool encoded =
+        destination_encode(&chunk->forwarding, &transfer->request, transfer->dst.handle, dst, chunk->op.size);
+    chunk->op.body = &chunk->forwarding;
+    run_op(chunk, &tcp_channel, OP_FORWARD, encoded ? reach_region(chunk, &transfer->src) : CAUSE_NO_MEMORY);
+}
+
+static void sync_file(struct chunk *chunk)
+{
+    struct side *side = &chunk->transfer->dst;
+    struct link *link = side_link(side);
+    enum cause cause = reach_region(chunk, side);
+    if (link)
+        chunk->op.lane = &link->tcp[chunk->op.priority];
+    run_op(chunk, link ? &tcp_channel : &file_channel, OP_SYNC, cause);
 }
 
 static void apply_word(struct chunk *chunk)
@@ -105,7 +135,10 @@ static void take_step(struct chunk *chunk)
     const struct plan *plan = &transfer->plan;
     struct op *op = &chunk->op;
     chunk->step_started = node_of(chunk)->now;
-    op->streaming = transfer->request.size >= STREAMING_BYTES;
+    op->streaming = transfer->streaming;
+    op->durable = transfer->request.copy_flags & COPY_DURABLE;
+    op->pack_src = plan->pack_src && *chunk->step != STEP_EMPTY;
+    op->pack_dst = plan->pack_dst && *chunk->step != STEP_FILL;
 
     switch ((enum step)chunk->step[0]) {
     case STEP_TAKE_SOURCE_SLOT:
@@ -127,10 +160,12 @@ static void take_step(struct chunk *chunk)
         run_op(chunk, plan->middle, OP_OPEN_READ, reach_region(chunk, &transfer->src));
         break;
     case STEP_OPEN_DESTINATION_WINDOW:
-        run_op(chunk, plan->middle, OP_OPEN_WRITE, reach_region(chunk, &transfer->dst));
+        run_op(chunk, plan->middle, is_relayed(chunk) ? OP_OPEN_RELAY : OP_OPEN_WRITE,
+               reach_region(chunk, &transfer->dst));
         break;
     case STEP_COMMIT:
-        run_op(chunk, plan->middle, OP_COMMIT, CAUSE_NONE);
+        op->body = &transfer->riders;
+        run_op(chunk, plan->middle, is_relayed(chunk) ? OP_RELAY : OP_COMMIT, CAUSE_NONE);
         break;
     case STEP_CHECK_LEASE:
         aim_at_peer(chunk, transfer->src.region->remote ? &transfer->src : &transfer->dst, transfer->lane);
@@ -138,6 +173,12 @@ static void take_step(struct chunk *chunk)
         break;
     case STEP_MOVE:
         move(chunk);
+        break;
+    case STEP_FORWARD:
+        forward(chunk);
+        break;
+    case STEP_SYNC:
+        sync_file(chunk);
         break;
     case STEP_WORD:
         apply_word(chunk);
@@ -163,6 +204,7 @@ static void end_chunk(struct chunk *chunk, enum cause cause)
         transfer->missing = MIN(transfer->missing, chunk->position);
     flow_refund(transfer->flow, transfer->request.priority, chunk->cost, !cause);
     list_remove(&chunk->in_transfer);
+    buffer_free(&chunk->forwarding);
     free(chunk);
 
     transfer->interrupted |= cause == CAUSE_RETRY;
@@ -179,7 +221,13 @@ static void note_success(struct chunk *chunk)
         transfer->lease_pending = false;
     } else if (*chunk->step == STEP_WORD) {
         transfer->word_pending = false;
-        transfer->previous = transfer->request.op == RING_ATOMIC ? chunk->op.word.previous : 0;
+        transfer->answer = transfer->request.op == RING_ATOMIC ? chunk->op.word.previous : 0;
+    } else if (*chunk->step == STEP_SYNC) {
+        transfer->sync_pending = false;
+    } else if (*chunk->step == STEP_FORWARD) {
+        transfer->plan.path = (uint32_t)chunk->op.word.previous;
+    } else if (chunk->op.kind == OP_RELAY) {
+        transfer->answer = chunk->op.word.previous;
     } else if (*chunk->step == STEP_MOVE) {
         claim_release(&chunk->src_slot);
         if (transfer->src.region->remote)
@@ -195,6 +243,8 @@ static bool went_unanswered(const struct chunk *chunk)
     const struct op *op = &chunk->op;
     if (*chunk->step == STEP_WORD)
         return op->word.serial;
+    if (*chunk->step == STEP_FORWARD)
+        return op->cause == CAUSE_RETRY || cause_status(op->cause) == -EHOSTUNREACH;
     bool writes_region = *chunk->step == STEP_COMMIT ||
                          (*chunk->step == STEP_MOVE && op->kind == OP_WRITE && !chunk->transfer->plan.after);
     return writes_region && op->cause == CAUSE_RETRY;
@@ -227,9 +277,11 @@ static unsigned chunk_cost(const struct transfer *transfer, const uint8_t *steps
         return transfer->word.region->ways & WAY_SHARED ? 1 : FLOW_BUDGET / 32;
     if (plan->before == &staged_channel || plan->after == &staged_channel)
         return BOUNCE_COST;
-    if (plan->before || plan->after)
+    if (plan->before || plan->after || *steps == STEP_SYNC)
         return POOL_COST;
-    return 1 + (unsigned)((uint64_t)size * (FLOW_BUDGET / CHUNKS_OF_FULL_SIZE - 1) / plan->chunk_bytes);
+    /* By bytes, so that flows with different chunks get equal shares of a lane. */
+    uint64_t full_size = MAX(plan->chunk_bytes, MIB);
+    return 1 + (unsigned)((uint64_t)size * (FLOW_BUDGET / CHUNKS_OF_FULL_SIZE - 1) / full_size);
 }
 
 enum cause chunk_start(struct transfer *transfer, const uint8_t *steps, uint32_t size)
@@ -316,6 +368,12 @@ static enum hazard hazard_of(const struct chunk *chunk)
     case STEP_WORD:
         return transfer->word.region->client == transfer->client ? HAZARD_TOUCHES_CLIENT : HAZARD_MAY_LAND;
     case STEP_COMMIT:
+        /* Unless its riders have all gone, a relayed chunk must be known to be over before they get it anew.
+         */
+        return is_relayed(chunk) && transfer->cause != CAUSE_CANCELLED && transfer->cause != CAUSE_RETRY
+                   ? HAZARD_TOUCHES_CLIENT
+                   : HAZARD_MAY_LAND;
+    case STEP_FORWARD:
         return HAZARD_MAY_LAND;
     default:
         return HAZARD_NONE;

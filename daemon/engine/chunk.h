@@ -14,6 +14,7 @@ struct chunk {
     bool emptied; /* it gave back staging that a later step needs, so it will be repeated */
     struct claim src_slot, dst_slot;
     struct pass src_pass, dst_pass;
+    struct buffer forwarding; /* the op's body */
     struct op op;
 };
 

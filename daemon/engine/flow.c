@@ -2,8 +2,10 @@
 
 #include "daemon/control/client.h"
 #include "daemon/engine/chunk.h"
+#include "daemon/peers/link.h"
 
 #define IDLE_FLOWS_KEPT 64U
+#define PROGRESS_COUNTS_FOR (50 * MILLISECOND)
 /* A flow that makes no progress for this long gives back the staging that its waiting chunks hold. The limit
  * doubles each time, so that a party which is merely slow still gets there. */
 #define STALL_LIMIT (250 * MILLISECOND)
@@ -36,15 +38,39 @@ void flows_free(struct client *client)
     }
 }
 
+/* Work that has stopped making progress takes no bandwidth, and so counts for nothing. */
+static bool is_recent(const struct flow *flow, uint64_t when)
+{
+    return flow->client->node->now - when < PROGRESS_COUNTS_FOR;
+}
+
+/* A client's flows to one node split one budget, and most of it goes while a higher priority has plenty to
+ * do. Some always stays, so nothing starves. */
+static unsigned budget_of(const struct flow *flow, unsigned priority)
+{
+    unsigned sharers = 1;
+    for (const struct flow *other = flow->client->flows; other; other = other->hh.next)
+        sharers += other != flow && other->spent[priority] && other->load == flow->load &&
+                   is_recent(flow, other->progress_at);
+    for (unsigned higher = priority + 1; higher < PRIORITY_COUNT; higher++)
+        if (flow->load->spent[higher] >= FLOW_BUDGET / 2 && is_recent(flow, flow->load->progress_at[higher]))
+            return 1;
+    return MAX(FLOW_BUDGET / sharers, 1);
+}
+
 static void issue(struct task *task)
 {
     struct flow *flow = container_of(task, struct flow, issuing);
     struct client *client = client_ref(flow->client);
     flow->refs++;
-    for (int priority = PRIORITY_COUNT - 1; priority >= 0; priority--) {
+    for (unsigned priority = PRIORITY_COUNT; priority-- > 0;) {
         struct list *queue = &flow->queues[priority];
-        while (!list_empty(queue) && flow->spent[priority] < FLOW_BUDGET)
+        for (unsigned budget = 0; !list_empty(queue);) {
+            if (flow->spent[priority] &&
+                flow->spent[priority] >= (budget ? budget : (budget = budget_of(flow, priority))))
+                break;
             transfer_issue(container_of(queue->next, struct transfer, in_flow));
+        }
     }
     flow_put(flow);
     client_unref(client);
@@ -81,6 +107,7 @@ struct flow *flow_get(struct client *client, const struct grant *other)
         task_init(&flow->issuing, issue);
         HASH_ADD(hh, client->flows, key, sizeof(key), flow);
     }
+    flow->load = other && other->link ? &other->link->ledger.load : &client->node->engine.load;
     flow->refs++;
     return flow;
 }
@@ -96,6 +123,8 @@ void flow_charge(struct flow *flow, unsigned priority, unsigned cost, bool uses_
 {
     struct node *node = flow->client->node;
     flow->spent[priority] += cost;
+    flow->load->spent[priority] += cost;
+    node->engine.active_at[priority] = node->now;
     if (uses_staging && !flow->stall_timer.place) {
         flow->progress_at = node->now;
         timer_set(node, &flow->stall_timer, node->now + flow->stall_limit);
@@ -106,8 +135,9 @@ void flow_refund(struct flow *flow, unsigned priority, unsigned cost, bool succe
 {
     struct node *node = flow->client->node;
     flow->spent[priority] -= cost;
+    flow->load->spent[priority] -= cost;
     if (succeeded) {
-        flow->progress_at = node->now;
+        flow->progress_at = flow->load->progress_at[priority] = node->now;
         flow->stall_limit = STALL_LIMIT;
     }
     if (!list_empty(&flow->queues[priority]))

@@ -13,6 +13,7 @@ struct flow {
     } key;
     UT_hash_handle hh;
     struct client *client;
+    struct load *load; /* its link's or its node's, while it has references */
     unsigned refs;
 
     struct list queues[PRIORITY_COUNT];

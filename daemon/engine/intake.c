@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "daemon/control/client.h"
-#include "daemon/engine/transfer.h"
+#include "daemon/engine/spread.h"
 #include "proto/shm.h"
 
 #define TAKEN_EACH_TURN BATCH_MAX
@@ -22,11 +22,13 @@ struct gathering {
     struct ring_request first;
     struct batch *batch;
     bool open;
+    struct spread *fan_out; /* that first has joined */
+    unsigned fan_out_count;
 };
 
 static bool is_small_copy(const struct ring_request *request)
 {
-    return request->op == RING_COPY && !(request->flags & RING_OPTIONS) && !request->src_layout_bytes &&
+    return request->op == RING_COPY && !(request->flags & ~RING_QUIET) && !request->src_layout_bytes &&
            !request->dst_layout_bytes && request->size - 1 < BATCH_PIECE_MAX;
 }
 
@@ -80,14 +82,37 @@ static void submit_gathered(struct client *client, struct gathering *gathering)
         *batch->src = *batch->dst = (struct layout){.kind = LAYOUT_LIST, .count = batch->count};
     gathering->open = false;
     gathering->batch = NULL;
-    transfer_submit(client, &gathering->first, batch);
+    transfer_submit(client, &gathering->first, batch, gathering->fan_out);
+}
+
+static bool share_source(const struct ring_request *a, const struct ring_request *b)
+{
+    return a->fan_out == b->fan_out && a->size == b->size && a->src == b->src && a->src_at == b->src_at &&
+           a->src_layout_bytes == b->src_layout_bytes && !((a->flags ^ b->flags) & RING_SRC_SECTIONS) &&
+           a->priority == b->priority && a->require_channels == b->require_channels &&
+           a->avoid_channels == b->avoid_channels;
+}
+
+static void choose_fan_out(struct client *client, struct gathering *gathering,
+                           const struct ring_request *request)
+{
+    if (!request->fan_out || request->op != RING_COPY || !request->size) {
+        gathering->fan_out = NULL;
+    } else if (gathering->fan_out && gathering->fan_out_count < RING_FAN_OUT_MAX &&
+               share_source(&gathering->first, request)) {
+        gathering->fan_out_count++;
+    } else {
+        gathering->fan_out = spread_new(client, 0);
+        gathering->fan_out_count = 1;
+    }
 }
 
 /* A handle from an attach that did not wait may be used before its message has been read. */
 static bool must_await_message(const struct client *client, const struct ring_request *request)
 {
     const struct handles *handles = &client->handles;
-    if ((!request->src || handle_find(handles, request->src)) &&
+    if (!(request->flags & (RING_SRC_SECTIONS | RING_DST_SECTIONS)) &&
+        (!request->src || handle_find(handles, request->src)) &&
         (!request->dst || handle_find(handles, request->dst)) &&
         (!request->word_handle || handle_find(handles, request->word_handle)))
         return false;
@@ -136,6 +161,7 @@ static bool take(struct client *client, struct gathering *gathering, uint64_t id
     read_options(&request, &intake->rings->requests[slot]);
     if ((intake->awaits_message = must_await_message(client, &request)))
         return false;
+    choose_fan_out(client, gathering, &request);
     gathering->first = request;
     gathering->open = true;
     if (!is_small_copy(&request))
@@ -285,7 +311,7 @@ void intake_refuse(struct client *client, const struct ring_request *request, co
 void intake_resubmit(struct client *client, const struct ring_request *request)
 {
     if (!client->node->stopping)
-        transfer_submit(client, request, NULL);
+        transfer_submit(client, request, NULL, NULL);
 }
 
 void intake_set_queue(struct client *client, unsigned queue, int fd)

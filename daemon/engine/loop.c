@@ -9,6 +9,9 @@
 #include "daemon/engine/op.h"
 
 #define SPIN_NS (200 * MICROSECOND) /* how long to stay awake for more work */
+#define LONG_TURN_BYTES MIB
+#define SHORT_TURN_BYTES (128 * KIB)
+#define SHORT_TURNS_FOR (200 * MILLISECOND)
 #define EVENTS_MAX 64
 #define HANDOVER_YIELDS 200
 
@@ -57,6 +60,14 @@ void poller_activate(struct node *node, struct poller *poller)
 void poller_deactivate(struct poller *poller)
 {
     list_remove(&poller->link);
+}
+
+uint64_t engine_turn_bytes(const struct node *node, unsigned priority)
+{
+    for (unsigned higher = priority + 1; higher < PRIORITY_COUNT; higher++)
+        if (node->now - node->engine.active_at[higher] < SHORT_TURNS_FOR)
+            return SHORT_TURN_BYTES;
+    return LONG_TURN_BYTES;
 }
 
 void engine_defer(struct node *node, struct task *task)

@@ -38,13 +38,21 @@ struct waiter {
     void (*check)(struct waiter *waiter);
 };
 
+/* What the flows to one node have under way. */
+struct load {
+    unsigned spent[PRIORITY_COUNT];
+    uint64_t progress_at[PRIORITY_COUNT];
+};
+
 struct engine {
     pthread_t thread;
     int epoll, wake_fd;
     bool asleep, changed, quit;
     bool gave_news; /* to another process, which may be waiting for this core */
     uint64_t busy_at, sleep_until;
-    struct watch **watches; /* by descriptor, since an event can outlive its watch */
+    uint64_t active_at[PRIORITY_COUNT]; /* when work of each priority was last seen */
+    struct load load;                   /* of the flows within this node */
+    struct watch **watches;             /* by descriptor, since an event can outlive its watch */
     size_t watch_capacity;
     struct list pollers, waiters, finished_ops, deferred;
     struct timer *timers; /* the earliest */
@@ -64,6 +72,10 @@ void engine_unwatch(struct node *node, struct watch *watch);
 void poller_init(struct poller *poller, bool (*poll)(struct poller *), bool (*arm)(struct poller *));
 void poller_activate(struct node *node, struct poller *poller);
 void poller_deactivate(struct poller *poller);
+
+/* How many bytes one source of work may move in a turn: few while a higher priority is about, so that it does
+ * not wait long for its own. */
+uint64_t engine_turn_bytes(const struct node *node, unsigned priority);
 
 /* Runs the task at the end of the turn, so that what the turn has queued goes out in one batch. */
 void engine_defer(struct node *node, struct task *task);

@@ -1,6 +1,7 @@
 /* Turns a transfer's end into its requests' results. */
 #include "daemon/control/client.h"
 #include "daemon/engine/chunk.h"
+#include "daemon/engine/spread.h"
 
 static uint64_t bytes_in_place(const struct transfer *transfer)
 {
@@ -14,7 +15,8 @@ static uint64_t bytes_in_place(const struct transfer *transfer)
 static enum cause final_cause(const struct transfer *transfer, uint64_t bytes)
 {
     bool had_work = transfer->request.size || transfer->word.handle;
-    if (had_work && transfer->checked && bytes == transfer->request.size && !transfer->word_pending)
+    if (had_work && transfer->checked && bytes == transfer->request.size && !transfer->sync_pending &&
+        !transfer->word_pending)
         return CAUSE_NONE;
     return transfer->cause;
 }
@@ -48,39 +50,42 @@ static void report_batch(struct transfer *transfer, struct ring_result *result)
     }
 }
 
-static void release_handle(struct node *node, struct handle *handle)
+static struct ring_result result_of(const struct transfer *transfer)
 {
-    if (handle && --handle->requests == 0 && handle->failure)
-        engine_changed(node);
+    uint64_t bytes = bytes_in_place(transfer);
+    enum cause cause = final_cause(transfer, bytes);
+    bool unknown = cause && (transfer->unknown || chunks_may_land(transfer) ||
+                             (transfer->spread && spread_may_land(transfer)));
+    /* Bytes can be sent again by the next daemon, but a word that may have changed cannot. */
+    if (cause == CAUSE_RETRY && unknown && transfer->word_pending && bytes == transfer->request.size)
+        cause = CAUSE_DAEMON_LOST;
+    bool answered = transfer->request.op == RING_ATOMIC || buffer_size(&transfer->riders);
+    return (struct ring_result){.status = cause_status(cause),
+                                .cause = (uint16_t)cause,
+                                .flags = unknown ? RING_OUTCOME_UNKNOWN : 0,
+                                .path = transfer->plan.path,
+                                .value = answered ? transfer->answer : bytes,
+                                .started = transfer->started,
+                                .finished = clock_now()};
 }
 
 void transfer_report(struct transfer *transfer)
 {
     struct client *client = transfer->client;
-    struct node *node = client->node;
-    uint64_t bytes = bytes_in_place(transfer);
-    enum cause cause = final_cause(transfer, bytes);
-    bool unknown = cause && (transfer->unknown || chunks_may_land(transfer));
-    /* Bytes can be sent again by the next daemon, but a word that may have changed cannot. */
-    if (cause == CAUSE_RETRY && unknown && transfer->word_pending && bytes == transfer->request.size)
-        cause = CAUSE_DAEMON_LOST;
-
+    struct ring_result result = result_of(transfer);
     transfer->reported = true;
-    release_handle(node, transfer->src.handle);
-    release_handle(node, transfer->dst.handle);
-    release_handle(node, transfer->word.handle);
-    intake_untrack(client, transfer, cause);
-    if (cause == CAUSE_RETRY)
+    side_end_request(client->node, &transfer->src);
+    side_end_request(client->node, &transfer->dst);
+    side_end_request(client->node, &transfer->word);
+    if (transfer->parent) {
+        transfer->parent->transfer = NULL;
+        transfer->parent->done(transfer->parent, &result);
         return;
-
-    struct ring_result result = {.status = cause_status(cause),
-                                 .cause = (uint16_t)cause,
-                                 .flags = unknown ? RING_OUTCOME_UNKNOWN : 0,
-                                 .path = transfer->plan.path,
-                                 .value = transfer->request.op == RING_ATOMIC ? transfer->previous : bytes,
-                                 .started = transfer->started,
-                                 .finished = clock_now()};
-    client->bytes += bytes;
+    }
+    intake_untrack(client, transfer, result.cause);
+    if (result.cause == CAUSE_RETRY)
+        return;
+    client->bytes += transfer->request.op == RING_COPY ? result.value : 0;
     if (transfer->batch)
         report_batch(transfer, &result);
     else

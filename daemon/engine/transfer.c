@@ -3,17 +3,12 @@
 #include "daemon/control/client.h"
 #include "daemon/engine/chunk.h"
 #include "daemon/engine/flow.h"
+#include "daemon/engine/spread.h"
 #include "daemon/peers/link.h"
 
 /* How long a transfer that is ending waits for its peer before it breaks the connection or stops asking. */
 #define PATIENCE (500 * MILLISECOND)
-
-static void release_side(struct side *side)
-{
-    region_unref(side->region);
-    handle_unref(side->handle);
-    free(side->encoded);
-}
+#define STREAMING_BYTES (8 * MIB)
 
 static void leave_flow(struct transfer *transfer)
 {
@@ -32,9 +27,13 @@ static void finish(struct transfer *transfer)
     waiter_cancel(&transfer->waiter);
     leave_flow(transfer);
     list_remove(&transfer->in_node);
-    release_side(&transfer->src);
-    release_side(&transfer->dst);
-    release_side(&transfer->word);
+    task_cancel(&transfer->aborting);
+    if (transfer->spread)
+        spread_leave(transfer);
+    side_free(&transfer->src);
+    side_free(&transfer->dst);
+    side_free(&transfer->word);
+    buffer_free(&transfer->riders);
     free(transfer->batch);
     free(transfer);
     client_unref(client);
@@ -50,6 +49,8 @@ static void begin(struct transfer *transfer)
         transfer_abort(transfer, cause);
     } else if (transfer->request.op == RING_CLOSE_LEASE) {
         finish(transfer);
+    } else if (transfer->spread) {
+        spread_start(transfer);
     } else {
         transfer->unknown = false; /* the lane is up, so its earlier connections are fenced */
         flow_enqueue(transfer->flow, transfer);
@@ -71,8 +72,18 @@ static void rewind_and_begin(struct transfer *transfer)
     begin(transfer);
 }
 
+void transfer_resume(struct transfer *transfer)
+{
+    if (transfer->word_pending)
+        begin(transfer);
+    else
+        finish(transfer);
+}
+
 static void advance_ending(struct transfer *transfer)
 {
+    if (transfer->spread && spread_holds_report(transfer))
+        return;
     if (list_empty(&transfer->chunks))
         finish(transfer);
     else if (!transfer->reported && !chunks_hold_report(transfer))
@@ -93,7 +104,7 @@ void transfer_advance(struct transfer *transfer)
         rewind_and_begin(transfer);
     else if (transfer->next < transfer->request.size)
         flow_enqueue(transfer->flow, transfer);
-    else if (transfer->word_pending)
+    else if (transfer->sync_pending || transfer->word_pending)
         transfer_issue(transfer);
     else
         finish(transfer);
@@ -102,12 +113,13 @@ void transfer_advance(struct transfer *transfer)
 static enum cause start_next_chunk(struct transfer *transfer)
 {
     static const uint8_t check_lease[] = {STEP_CHECK_LEASE, STEP_END};
+    static const uint8_t sync[] = {STEP_SYNC, STEP_END};
     static const uint8_t word[] = {STEP_WORD, STEP_END};
 
     uint64_t left = transfer->request.size - transfer->next;
     if (!left || transfer->lease_pending) {
         list_remove(&transfer->in_flow);
-        return chunk_start(transfer, left ? check_lease : word, 0);
+        return chunk_start(transfer, left ? check_lease : transfer->sync_pending ? sync : word, 0);
     }
     uint64_t size = MIN(left, transfer->plan.chunk_bytes);
     size = extent_fit(extent_after(transfer->src.extent, transfer->next), size);
@@ -120,7 +132,10 @@ static enum cause start_next_chunk(struct transfer *transfer)
 void transfer_issue(struct transfer *transfer)
 {
     enum cause cause = transfer->checked ? CAUSE_NONE : transfer_check(transfer);
-    if (!cause && transfer->next == transfer->request.size && !transfer->word_pending)
+    if (cause == CAUSE_RETRY)
+        rewind_and_begin(transfer);
+    else if (!cause && transfer->next == transfer->request.size && !transfer->sync_pending &&
+             !transfer->word_pending)
         finish(transfer);
     else if (cause || (cause = start_next_chunk(transfer)))
         transfer_abort(transfer, cause);
@@ -134,11 +149,23 @@ void transfer_abort(struct transfer *transfer, enum cause cause)
     transfer->cause = cause;
     waiter_cancel(&transfer->waiter);
     list_remove(&transfer->in_flow);
-    if (!list_empty(&transfer->chunks)) {
+    if (transfer->spread)
+        spread_withdraw(transfer);
+    if (transfer->spread || !list_empty(&transfer->chunks)) {
         chunks_withdraw(transfer);
         timer_set(node, &transfer->timer, node->now + PATIENCE);
     }
     advance_ending(transfer);
+}
+
+static void abort_now(struct task *task)
+{
+    transfer_abort(container_of(task, struct transfer, aborting), CAUSE_CANCELLED);
+}
+
+void transfer_abort_soon(struct transfer *transfer)
+{
+    engine_defer(transfer->client->node, &transfer->aborting);
 }
 
 static void time_is_up(struct timer *timer)
@@ -163,80 +190,57 @@ void transfer_cancel(struct transfer *transfer, uint64_t id)
         transfer_abort(transfer, CAUSE_CANCELLED);
 }
 
-static bool take_side(struct client *client, struct side *side, uint32_t number, uint64_t position)
-{
-    struct handle *handle = handle_find(&client->handles, number);
-    if (!handle)
-        return false;
-    side->handle = handle_ref(handle);
-    side->extent.position = position;
-    handle->requests++;
-    return true;
-}
-
-static bool take_sides(struct transfer *transfer)
-{
-    struct client *client = transfer->client;
-    struct ring_request *request = &transfer->request;
-    if (request->op != RING_COPY)
-        request->size = 0;
-    transfer->word_pending = request->op == RING_ATOMIC || (request->op == RING_COPY && request->word_kind);
-    if (transfer->word_pending &&
-        (!request->word_kind || request->word_kind > ATOMIC_COMPARE_SWAP ||
-         !take_side(client, &transfer->word, request->word_handle, request->word_offset)))
-        return false;
-    if (request->op == RING_COPY)
-        return take_side(client, &transfer->src, request->src, request->src_at) &&
-               take_side(client, &transfer->dst, request->dst, request->dst_at);
-    if (request->op == RING_WATCH)
-        return take_side(client, &transfer->src, request->src, 0);
-    return request->op == RING_ATOMIC || request->op == RING_CLOSE_LEASE;
-}
-
-void transfer_submit(struct client *client, const struct ring_request *request, struct batch *batch)
+struct transfer *transfer_new(struct client *client, const struct ring_request *request)
 {
     struct node *node = client->node;
     struct transfer *transfer = malloc(sizeof(*transfer));
-    if (!transfer) {
-        intake_refuse(client, request, batch, CAUSE_NO_MEMORY);
-        free(batch);
-        return;
-    }
+    if (!transfer)
+        return NULL;
     *transfer = (struct transfer){.client = client_ref(client),
                                   .request = *request,
-                                  .batch = batch,
                                   .missing = UINT64_MAX,
                                   .started = node->now,
+                                  .streaming = request->size >= STREAMING_BYTES,
                                   .timer.fire = time_is_up};
     list_init(&transfer->in_flow);
     list_init(&transfer->chunks);
     waiter_init(&transfer->waiter, try_again);
+    task_init(&transfer->aborting, abort_now);
     list_append(&node->transfers, &transfer->in_node);
-    intake_track(client, transfer);
-
-    bool can_expire = request->deadline && request->op != RING_CLOSE_LEASE;
-    if (!take_sides(transfer) || request->priority >= PRIORITY_COUNT) {
-        transfer_abort(transfer, CAUSE_INVALID);
-    } else if (can_expire && request->deadline <= node->now) {
-        transfer_abort(transfer, CAUSE_DEADLINE);
-    } else {
-        if (can_expire)
-            timer_set(node, &transfer->timer, request->deadline);
-        begin(transfer);
-    }
+    return transfer;
 }
 
+void transfer_begin(struct transfer *transfer, enum cause refusal)
+{
+    struct node *node = transfer->client->node;
+    uint64_t deadline = transfer->request.op == RING_CLOSE_LEASE ? 0 : transfer->request.deadline;
+    if (refusal || (deadline && deadline <= node->now)) {
+        transfer_abort(transfer, refusal ? refusal : CAUSE_DEADLINE);
+        return;
+    }
+    if (deadline)
+        timer_set(node, &transfer->timer, deadline);
+    begin(transfer);
+}
+
+static bool handle_matches(const struct handle *handle, const struct transfer_match *match)
+{
+    return (!match->link || (handle->grant && handle->grant->link == match->link)) &&
+           (!match->handle || match->handle == handle) && (!match->grant || match->grant == handle->grant);
+}
+
+/* A lease is looked for in a spanned side's first region only. In the others, the parts that it stops tell.
+ */
 static bool side_matches(const struct side *side, const struct transfer_match *match)
 {
-    const struct handle *handle = side->handle;
-    if (!handle)
-        return false;
-    if (match->link && (!handle->grant || handle->grant->link != match->link))
-        return false;
-    if (match->lease_owner && (!side->region || side->region->client != match->lease_owner))
-        return false;
-    return (!match->handle || match->handle == handle) && (!match->grant || match->grant == handle->grant) &&
-           (!match->lease || match->lease == side->lease);
+    if (match->lease)
+        return match->lease == side->lease && handle_matches(side->handle, match) &&
+               (!match->lease_owner || side->region->client == match->lease_owner);
+    struct handle *const *handles;
+    for (uint32_t i = side_handles(side, &handles); i-- > 0;)
+        if (handle_matches(handles[i], match))
+            return true;
+    return false;
 }
 
 static bool matches(const struct transfer *transfer, const struct transfer_match *match)

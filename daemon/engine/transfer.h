@@ -6,17 +6,9 @@
  * missing. */
 #pragma once
 
-#include "daemon/memory/handle.h"
+#include "daemon/base/buffer.h"
+#include "daemon/engine/side.h"
 #include "daemon/planner/plan.h"
-#include "proto/ring.h"
-
-struct side {
-    struct handle *handle; /* NULL if the request has no such side */
-    struct region *region; /* once resolved */
-    struct extent extent;
-    void *encoded; /* what extent points into, if it came from the arena */
-    uint64_t lease;
-};
 
 #define BATCH_MAX 1024U
 
@@ -26,12 +18,25 @@ struct batch {
     uint64_t ids[];           /* RING_CANCEL marks one that has been cancelled */
 };
 
+/* Whoever runs a transfer that is no request of a ring's. */
+struct errand {
+    /* Takes the result, perhaps from within transfer_run, and must end no transfer. A relayed chunk's value
+     * has a bit for each rider that it did not reach. */
+    void (*done)(struct errand *errand, const struct ring_result *result);
+    struct transfer *transfer; /* until then */
+};
+
 struct transfer {
     struct client *client;
+    struct errand *parent; /* or NULL */
     struct list in_node, in_flow, chunks;
     struct ring_request request; /* for a batch, the first one's, with the size of them all */
     struct batch *batch;
     struct side src, dst, word;
+
+    struct spread *spread; /* while that moves its bytes */
+    uint8_t member_index;
+    struct buffer riders; /* of a chunk that is relayed: the destinations, encoded */
 
     struct plan plan;
     struct flow *flow;
@@ -40,25 +45,41 @@ struct transfer {
     uint64_t next;    /* where the next chunk begins */
     uint64_t missing; /* the first byte of a chunk that did not arrive, or UINT64_MAX */
     uint64_t started;
-    uint64_t previous; /* the word's value */
+    uint64_t answer; /* an atomic's or a relay's */
 
     enum cause cause;   /* why it is ending early; CAUSE_RETRY if the next daemon is to do it */
     bool checked;       /* the extents fit the regions */
     bool lease_pending; /* one-sided ops pass no gate, so the lease's owner is asked first */
-    bool word_pending;
+    bool sync_pending, word_pending;
+    bool streaming;       /* the whole request is far larger than the cache */
     bool interrupted;     /* no new chunk or step begins until it has been planned again */
     bool unknown;         /* something was sent that may or may not have landed */
     bool out_of_patience; /* chunks that only may land no longer hold up the report */
     bool reported;
 
     struct waiter waiter;
+    struct task aborting;
     struct timer timer; /* the deadline, and then the patience of a transfer that is ending */
 };
 
-/* Takes the batch, which may be NULL. Every request ends in intake_complete, or at a stop not at all. */
-void transfer_submit(struct client *client, const struct ring_request *request, struct batch *batch);
+/* A copy of a size above 0. Of the sides, the handle, the extent and the blob count. */
+struct order {
+    struct ring_request request;
+    struct side src, dst;
+    bool streaming;
+    struct spread *spread; /* to join, or NULL */
+    struct buffer riders;  /* taken; if it has any, dst names only the node that relays to them */
+};
+
+void transfer_run(struct client *client, const struct order *order, struct errand *errand);
+/* Takes the batch; it and the spread may be NULL. Every request ends in intake_complete, or at a stop not at
+ * all. */
+void transfer_submit(struct client *client, const struct ring_request *request, struct batch *batch,
+                     struct spread *spread);
 void transfer_cancel(struct transfer *transfer, uint64_t id);
 void transfer_abort(struct transfer *transfer, enum cause cause);
+/* Cancels it at the end of the turn, for callers that must free no transfer. */
+void transfer_abort_soon(struct transfer *transfer);
 
 /* The fields that are set select transfers; all, if none is. */
 struct transfer_match {
@@ -79,11 +100,23 @@ void transfer_issue(struct transfer *transfer);
 /* For chunks: one has ended and left the list, or reached another step. */
 void transfer_advance(struct transfer *transfer);
 
+/* For the spread: the bytes have been moved. */
+void transfer_resume(struct transfer *transfer);
+/* For submit.c: it has its sides, or the cause why not. */
+struct transfer *transfer_new(struct client *client, const struct ring_request *request);
+void transfer_begin(struct transfer *transfer, enum cause refusal);
+
 /* admit.c: resolves the sides and plans. CAUSE_RETRY means that a waiter should try again. */
 enum cause transfer_admit(struct transfer *transfer);
-/* Fetches the layouts and checks the bounds. It is put off until the first chunk, so that requests which
- * queue cost the daemon no memory for their layouts. */
+/* Fetches the layouts, checks the bounds, and plans again if that has told more. It is put off until the
+ * first chunk, so that requests which queue cost the daemon no memory for their layouts. */
 enum cause transfer_check(struct transfer *transfer);
+
+/* Whether the source is the requester's own memory, and neither a grant's nor a slot of the pool. */
+static inline bool transfer_has_own_source(const struct transfer *transfer)
+{
+    return transfer->src.handle->own && transfer->src.handle->own->client;
+}
 
 /* report.c */
 void transfer_report(struct transfer *transfer);

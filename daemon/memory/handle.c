@@ -3,53 +3,63 @@
 #include "daemon/remote/attached.h"
 #include "proto/ring.h"
 
-static enum cause add(struct handles *handles, uint32_t number, struct handle **added)
+struct handle *handle_new_own(struct region *region)
+{
+    struct handle *handle = malloc(sizeof(*handle));
+    if (handle)
+        *handle = (struct handle){.refs = 1, .own = region_ref(region)};
+    return handle;
+}
+
+struct handle *handle_new_attached(const struct grant_id *id, struct grant *grant, uint32_t member)
+{
+    struct handle *handle = malloc(sizeof(*handle));
+    if (handle)
+        *handle = (struct handle){
+            .refs = 1, .grant_id = *id, .grant = grant ? grant_ref(grant) : NULL, .member = member};
+    return handle;
+}
+
+static enum cause make_room(struct handles *handles, uint32_t number)
 {
     if (number > RING_HANDLES_MAX)
         return CAUSE_QUOTA;
     if (!number || handle_find(handles, number))
         return CAUSE_INVALID;
-    if (number >= handles->capacity) {
-        uint32_t capacity = MIN(2 * number + 14, RING_HANDLES_MAX + 1);
-        struct handle **table = reallocarray(handles->table, capacity, sizeof(void *));
-        if (!table)
-            return CAUSE_NO_MEMORY;
-        memset(table + handles->capacity, 0, (capacity - handles->capacity) * sizeof(void *));
-        handles->table = table;
-        handles->capacity = capacity;
-    }
-    struct handle *handle = calloc(1, sizeof(*handle));
-    if (!handle)
+    if (number < handles->capacity)
+        return CAUSE_NONE;
+    uint32_t capacity = MIN(2 * number + 14, RING_HANDLES_MAX + 1);
+    struct handle **table = reallocarray(handles->table, capacity, sizeof(void *));
+    if (!table)
         return CAUSE_NO_MEMORY;
-    handle->refs = 1;
+    memset(table + handles->capacity, 0, (capacity - handles->capacity) * sizeof(void *));
+    handles->table = table;
+    handles->capacity = capacity;
+    return CAUSE_NONE;
+}
+
+static enum cause add(struct handles *handles, uint32_t number, struct handle *handle)
+{
+    enum cause cause = handle ? make_room(handles, number) : CAUSE_NO_MEMORY;
+    if (cause) {
+        handle_unref(handle);
+        return cause;
+    }
     handle->number = number;
-    *added = handles->table[number] = handle;
+    handles->table[number] = handle;
+    *(handle->own ? &handles->own_count : &handles->attached_count) += 1;
     return CAUSE_NONE;
 }
 
 enum cause handle_add_own(struct handles *handles, uint32_t number, struct region *region)
 {
-    struct handle *handle;
-    enum cause cause = add(handles, number, &handle);
-    if (cause)
-        return cause;
-    handle->own = region_ref(region);
-    handles->own_count++;
-    return CAUSE_NONE;
+    return add(handles, number, handle_new_own(region));
 }
 
 enum cause handle_add_attached(struct handles *handles, uint32_t number, const struct grant_id *id,
                                struct grant *grant, uint32_t member)
 {
-    struct handle *handle;
-    enum cause cause = add(handles, number, &handle);
-    if (cause)
-        return cause;
-    handle->grant_id = *id;
-    handle->grant = grant ? grant_ref(grant) : NULL;
-    handle->member = member;
-    handles->attached_count++;
-    return CAUSE_NONE;
+    return add(handles, number, handle_new_attached(id, grant, member));
 }
 
 void handle_remove(struct handles *handles, uint32_t number)
@@ -96,7 +106,7 @@ enum cause handle_resolve(struct node *node, struct handle *handle, unsigned acc
         return handle->failure;
     if (handle->own) {
         *region = handle->own;
-        return (access & ACCESS_WRITE) && handle->own->read_only ? CAUSE_NO_WRITE : CAUSE_NONE;
+        return region_check_access(handle->own, access);
     }
     enum cause cause = find_grant(node, handle);
     return cause ? cause : grant_member(handle->grant, handle->member, access, region);

@@ -9,6 +9,8 @@ struct handle {
     enum cause failure; /* it is being released, or was attached in vain */
     unsigned requests;  /* that use it and have not been reported */
 
+    uint64_t seen_in_walk;
+
     struct region *own; /* NULL if attached */
 
     struct grant_id grant_id;
@@ -19,6 +21,7 @@ struct handle {
 struct handles {
     struct handle **table;
     uint32_t capacity, own_count, attached_count;
+    uint64_t walks;
 };
 
 static inline struct handle *handle_find(const struct handles *handles, uint32_t number)
@@ -26,7 +29,9 @@ static inline struct handle *handle_find(const struct handles *handles, uint32_t
     return number < handles->capacity ? handles->table[number] : NULL;
 }
 
-/* Both take references of their own. */
+/* These take references of their own. The first two make handles that have no number, or return NULL. */
+struct handle *handle_new_own(struct region *region);
+struct handle *handle_new_attached(const struct grant_id *id, struct grant *grant, uint32_t member);
 enum cause handle_add_own(struct handles *handles, uint32_t number, struct region *region);
 /* grant is a peer's, or NULL for one of this node's. */
 enum cause handle_add_attached(struct handles *handles, uint32_t number, const struct grant_id *id,
@@ -40,6 +45,12 @@ static inline struct handle *handle_ref(struct handle *handle)
 }
 
 void handle_unref(struct handle *handle);
+
+/* Of a handle that has just been resolved. */
+static inline struct region *handle_region(const struct handle *handle)
+{
+    return handle->own ? handle->own : handle->grant->members[handle->member].region;
+}
 
 /* Finds the region and checks the access. CAUSE_RETRY means that a waiter should try again. */
 enum cause handle_resolve(struct node *node, struct handle *handle, unsigned access, struct region **region);

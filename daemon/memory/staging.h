@@ -5,6 +5,7 @@
  * circular, and no pool slot is held while waiting for a client that may be stopped. */
 #pragma once
 
+#include "daemon/base/fair_queue.h"
 #include "daemon/engine/op.h"
 
 #define POOL_SLOT_BYTES MIB
@@ -12,12 +13,14 @@
 enum staging_side { STAGING_SOURCE, STAGING_DESTINATION };
 
 struct staging {
+    struct node *node;
     struct region *region; /* NULL until it is set up */
+    bool being_made;
     uint32_t slot_bytes, slots_in_use;
     struct staging_half {
         uint32_t *free_slots; /* a stack, so that the warmest is used next */
         uint32_t free_count;
-        struct list waiting[PRIORITY_COUNT];
+        struct fair_queue waiting;
     } halves[2];
 };
 
@@ -30,13 +33,14 @@ struct claim {
     enum staging_side side;
 };
 
+void staging_init(struct staging *staging, struct node *node);
 /* Divides a shared region into slots, and takes the reference. */
 int staging_open(struct staging *staging, struct region *region, uint32_t slot_bytes);
 /* Ends the waits with the cause, and closes the region. */
 void staging_close(struct staging *staging, enum cause cause);
 void staging_free(struct staging *staging);
 
-/* The staging through which the network and the CPU reach a region that has the ipc or the staged way. */
+/* The owner's bounce memory for a region with the staged way, and the pool for any other. */
 struct staging *staging_for(const struct region *region);
 /* The most that one chunk can carry for a region with these ways. */
 uint32_t staging_slot_bytes(unsigned ways);
@@ -56,5 +60,5 @@ static inline struct place claim_place(const struct claim *claim)
     return (struct place){claim->staging->region, {NULL, (uint64_t)claim->slot * claim->staging->slot_bytes}};
 }
 
-/* On a worker, without the lock: a new pool, as large as configured or as locked memory allows. */
-struct region *pool_create(struct node *node, struct failure *failure);
+/* Opens the pool in the background. If that fails, the claims that wait end with the cause. */
+void pool_make(struct node *node);

@@ -12,7 +12,8 @@ const struct channel verbs_channel = {CHANNEL_VERBS, lane_start};
 static const uint8_t frame_types[] = {
     [OP_WRITE] = FRAME_WRITE,           [OP_READ] = FRAME_READ,     [OP_OPEN_READ] = FRAME_OPEN_READ,
     [OP_OPEN_WRITE] = FRAME_OPEN_WRITE, [OP_COMMIT] = FRAME_COMMIT, [OP_CHECK_LEASE] = FRAME_CHECK_LEASE,
-    [OP_ATOMIC] = FRAME_ATOMIC,
+    [OP_ATOMIC] = FRAME_ATOMIC,         [OP_SYNC] = FRAME_SYNC,     [OP_FORWARD] = FRAME_FORWARD,
+    [OP_OPEN_RELAY] = FRAME_OPEN_RELAY, [OP_RELAY] = FRAME_RELAY,
 };
 
 void lane_init(struct lane *lane, struct link *link, unsigned channel, unsigned rail, unsigned priority)
@@ -21,36 +22,59 @@ void lane_init(struct lane *lane, struct link *link, unsigned channel, unsigned 
         .link = link, .channel = (uint8_t)channel, .rail = (uint8_t)rail, .priority = (uint8_t)priority};
     list_init(&lane->ops);
     list_init(&lane->backlog);
+    list_init(&lane->commissions);
 }
 
 static const struct place *remote_place(const struct op *op)
 {
-    return op->kind == OP_READ || op->kind == OP_OPEN_READ ? &op->src : &op->dst;
+    return op->kind == OP_READ || op->kind == OP_OPEN_READ || op->kind == OP_FORWARD ? &op->src : &op->dst;
+}
+
+static void encode_atomic(const struct op *op, struct frame_atomic *atomic)
+{
+    atomic->target.frame.length = sizeof(*atomic);
+    atomic->serial = op->word.serial;
+    atomic->slot = op->word.slot;
+    atomic->kind = op->word.kind;
+    atomic->offset = op->dst.extent.position;
+    atomic->operand = op->word.operand;
+    atomic->expected = op->word.expected;
+}
+
+static uint32_t count_destinations(const struct buffer *list)
+{
+    uint32_t count = 0;
+    for (size_t at = 0; at < buffer_size(list); count++) {
+        const struct frame_destination *destination = (const void *)(buffer_front(list) + at);
+        at += sizeof(*destination) + destination->address_bytes + destination->extent_bytes;
+    }
+    return count;
 }
 
 void lane_encode_call(const struct op *op, struct frame_target *out)
 {
-    *out = (struct frame_target){.frame = {.type = frame_types[op->kind],
-                                           .flags = op->streaming ? FRAME_STREAMING : 0,
-                                           .length = sizeof(*out),
-                                           .call = op->call,
-                                           .size = op->size},
-                                 .grant = op->grant->id,
-                                 .lease = op->lease,
-                                 .member = op->member,
-                                 .window = op->window.id};
-    if (op->kind == OP_ATOMIC) {
-        struct frame_atomic *atomic = (struct frame_atomic *)out;
-        out->frame.length = sizeof(*atomic);
-        atomic->serial = op->word.serial;
-        atomic->slot = op->word.slot;
-        atomic->kind = op->word.kind;
-        atomic->offset = op->dst.extent.position;
-        atomic->operand = op->word.operand;
-        atomic->expected = op->word.expected;
-    } else if (op->kind != OP_COMMIT && op->kind != OP_CHECK_LEASE) {
-        out->frame.length += (uint32_t)extent_encode(out + 1, remote_place(op)->extent, op->size);
+    const struct place *remote = remote_place(op);
+    bool pack = remote == &op->src ? op->pack_src : op->pack_dst;
+    *out = (struct frame_target){
+        .frame = {.type = frame_types[op->kind],
+                  .flags = (op->streaming ? FRAME_STREAMING : 0) | (pack ? FRAME_PACK : 0),
+                  .length = sizeof(*out),
+                  .call = op->call,
+                  .size = op->size},
+        .grant = op->grant->id,
+        .lease = op->lease,
+        .member = op->kind == OP_RELAY ? count_destinations(op->body) : op->member,
+        .window = op->window.id};
+    if (op->kind == OP_ATOMIC)
+        encode_atomic(op, (struct frame_atomic *)out);
+    if (op->kind == OP_FORWARD || op->kind == OP_RELAY) {
+        memcpy(out + 1, buffer_front(op->body), buffer_size(op->body));
+        out->frame.length += (uint32_t)buffer_size(op->body);
     }
+    if (op->kind == OP_WRITE || op->kind == OP_READ || op->kind == OP_OPEN_READ ||
+        op->kind == OP_OPEN_WRITE || op->kind == OP_FORWARD)
+        out->frame.length +=
+            (uint32_t)extent_encode((uint8_t *)out + out->frame.length, remote->extent, op->size);
 }
 
 uint64_t lane_remote_key(const struct op *op, uint64_t offset, uint64_t *address, uint32_t *rkey)
@@ -101,7 +125,7 @@ static bool try_call(struct lane *lane, struct op *op)
     uint64_t frame[FRAME_LENGTH_MAX / sizeof(uint64_t)];
     lane_encode_call(op, (struct frame_target *)frame);
     lane_send(lane, (struct frame *)frame);
-    if (op->kind == OP_COMMIT)
+    if (op->kind == OP_COMMIT || op->kind == OP_RELAY)
         op->window.id = 0;
     return true;
 }
@@ -158,7 +182,8 @@ struct op *lane_find_call(const struct lane *lane, uint32_t call)
 static bool receive_done(struct lane *lane, struct op *op, const struct frame *frame)
 {
     bool moves_data = op->kind == OP_WRITE || op->kind == OP_READ;
-    bool success_is_done = op->kind == OP_WRITE || op->kind == OP_COMMIT || op->kind == OP_CHECK_LEASE;
+    bool success_is_done =
+        op->kind == OP_WRITE || op->kind == OP_COMMIT || op->kind == OP_CHECK_LEASE || op->kind == OP_SYNC;
     if ((moves_data && lane->channel == CHANNEL_VERBS) || (!frame->cause && !success_is_done) ||
         frame->cause == CAUSE_RETRY)
         return false;
@@ -168,7 +193,8 @@ static bool receive_done(struct lane *lane, struct op *op, const struct frame *f
 
 static bool receive_window(struct lane *lane, struct op *op, const struct frame_window *answer)
 {
-    if (answer->frame.length < sizeof(*answer) || (op->kind != OP_OPEN_READ && op->kind != OP_OPEN_WRITE) ||
+    if (answer->frame.length < sizeof(*answer) ||
+        (op->kind != OP_OPEN_READ && op->kind != OP_OPEN_WRITE && op->kind != OP_OPEN_RELAY) ||
         !answer->window)
         return false;
     op->window = (struct window){answer->window, answer->rkey, answer->address, lane->generation};
@@ -178,7 +204,8 @@ static bool receive_window(struct lane *lane, struct op *op, const struct frame_
 
 static bool receive_value(struct op *op, const struct frame_value *answer)
 {
-    if (answer->frame.length < sizeof(*answer) || op->kind != OP_ATOMIC)
+    if (answer->frame.length < sizeof(*answer) ||
+        (op->kind != OP_ATOMIC && op->kind != OP_FORWARD && op->kind != OP_RELAY))
         return false;
     op->word.previous = answer->value;
     lane_finish(op, CAUSE_NONE);
@@ -189,6 +216,7 @@ bool lane_receive(struct lane *lane, const struct frame *frame)
 {
     if (frame->type == FRAME_PING)
         return true;
+    lane->link->node->engine.active_at[lane->priority] = lane->link->node->now;
     if (frame->type != FRAME_DONE && frame->type != FRAME_WINDOW && frame->type != FRAME_VALUE)
         return serve_call(lane, frame);
     struct op *op = lane_find_call(lane, frame->call);
@@ -220,6 +248,7 @@ static void drop_connection(struct lane *lane)
         end_op(link, op, CAUSE_RETRY);
     id_table_free(&lane->calls);
     windows_drop_all(lane);
+    errands_drop_all(lane);
     engine_changed(link->node);
 }
 

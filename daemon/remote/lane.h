@@ -37,6 +37,7 @@ struct lane {
     struct list ops;     /* ours, on the connection */
     struct list backlog; /* ours, beyond WIRE_CALLS_MAX */
     struct id_table calls, windows;
+    struct list commissions; /* the peer's errands */
 };
 
 void lane_init(struct lane *lane, struct link *link, unsigned channel, unsigned rail, unsigned priority);

@@ -3,6 +3,7 @@
 #include "daemon/remote/atomics.h"
 #include "daemon/remote/attached.h"
 #include "daemon/remote/describe.h"
+#include "daemon/remote/destination.h"
 #include "daemon/remote/holder.h"
 
 /* A message of the peer's that cannot be answered yet. */
@@ -216,6 +217,7 @@ void ledger_cut_off(struct link *link)
     link->fenced = true;
     link_break_lanes(link, "this daemon is stopping");
     holders_end(link);
+    proxy_end(link);
     atomics_end_sent(link, CAUSE_RETRY);
 }
 
@@ -237,6 +239,7 @@ void ledger_end(struct link *link, enum cause cause)
     for (struct lane *lane = link_next_lane(link, NULL); lane; lane = link_next_lane(link, lane))
         lane->lost_writes = false;
     holders_end(link);
+    proxy_end(link);
     atomics_end_applied(link);
     atomics_end_sent(link, cause);
     attached_end(link, cause);

@@ -15,6 +15,8 @@ struct ledger {
     struct list questions;      /* the peer's messages that wait for their answer */
     struct atomic_slots *sent;  /* our atomics */
     struct atomic_log *applied; /* the peer's */
+    struct proxy *proxy;        /* for the peer's errands */
+    struct load load;
     uint64_t last_drain;
     struct timer fence_timer;
     bool peer_stopping;  /* so nothing new is begun */

@@ -26,7 +26,8 @@ enum cause serve_find_extent(struct lane *lane, const struct frame_target *call,
     enum cause cause = serve_find_region(lane, call, access, target);
     if (cause)
         return cause;
-    if (!call->frame.size || call->frame.size > WIRE_CHUNK_MAX)
+    if (!call->frame.size || call->frame.size > WIRE_CHUNK_MAX ||
+        call->frame.length - sizeof(*call) > EXTENT_BYTES_MAX)
         return CAUSE_INVALID;
     return extent_decode(call + 1, call->frame.length - sizeof(*call), call->frame.size,
                          target->place.region->size, &target->place.extent);
@@ -35,6 +36,8 @@ enum cause serve_find_extent(struct lane *lane, const struct frame_target *call,
 enum cause serve_enter(struct lane *lane, const struct frame_target *call, unsigned access,
                        struct place *place, struct pass *pass)
 {
+    struct node *node = lane->link->node;
+    node->engine.active_at[lane->priority] = node->now;
     struct target target = {0};
     enum cause cause;
     if (call->window)
@@ -58,12 +61,20 @@ bool serve_call(struct lane *lane, const struct frame *frame)
     switch (frame->type) {
     case FRAME_OPEN_READ:
     case FRAME_OPEN_WRITE:
+    case FRAME_OPEN_RELAY:
         window_open(lane, call);
         return true;
     case FRAME_COMMIT:
         return window_commit(lane, call);
     case FRAME_DROP:
         return window_drop(lane, call->window);
+    case FRAME_SYNC:
+        window_sync(lane, call);
+        return true;
+    case FRAME_FORWARD:
+        return errand_forward(lane, call);
+    case FRAME_RELAY:
+        return errand_relay(lane, call);
     case FRAME_ATOMIC:
         return frame->length >= sizeof(struct frame_atomic) &&
                atomics_serve(lane, (const struct frame_atomic *)frame);

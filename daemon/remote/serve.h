@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/memory/grant.h"
+#include "daemon/memory/staging.h"
 #include "daemon/remote/lane.h"
 
 /* What a call names, found and checked. Nothing in it is held yet. */
@@ -29,4 +30,12 @@ bool window_commit(struct lane *lane, const struct frame_target *call);
 bool window_drop(struct lane *lane, uint32_t id);
 bool window_find_place(struct lane *lane, const struct frame_target *call, unsigned access,
                        struct place *place);
+/* Frees a relay's window, whose slot becomes the caller's. */
+bool window_take_slot(struct lane *lane, const struct frame_target *call, struct claim *slot);
+void window_sync(struct lane *lane, const struct frame_target *call);
 void windows_drop_all(struct lane *lane);
+
+/* errands.c */
+bool errand_forward(struct lane *lane, const struct frame_target *call);
+bool errand_relay(struct lane *lane, const struct frame_target *call);
+void errands_drop_all(struct lane *lane);

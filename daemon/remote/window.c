@@ -10,8 +10,8 @@ struct served_window {
     struct lane *lane; /* NULL once the connection has ended */
     uint32_t id, call;
     bool writing;
-    bool ready; /* the peer has it, and no op is under way */
-    struct target target;
+    bool ready;           /* the peer has it, and no op is under way */
+    struct target target; /* zero for a relay's */
     struct claim claim;
     struct pass pass;
     struct op op;
@@ -63,25 +63,30 @@ static void after_staging(struct op *op)
         hand_over(window);
 }
 
-static void stage(struct served_window *window)
+static void start_op(struct served_window *window)
 {
     const struct target *target = &window->target;
     struct region *region = target->place.region;
-    struct op *op = &window->op;
-    op->done = after_staging;
-    op->src = window->writing ? claim_place(&window->claim) : target->place;
-    op->dst = window->writing ? target->place : claim_place(&window->claim);
     enum cause cause = pass_enter(&window->pass, region, target->grant, target->lease);
     if (cause)
-        op_finish(region->node, op, cause);
+        op_finish(region->node, &window->op, cause);
     else
-        plan_staging_channel(region)->start(region->node, op);
+        plan_staging_channel(region)->start(region->node, &window->op);
+}
+
+static void stage(struct served_window *window)
+{
+    struct op *op = &window->op;
+    op->done = after_staging;
+    op->src = window->writing ? claim_place(&window->claim) : window->target.place;
+    op->dst = window->writing ? window->target.place : claim_place(&window->claim);
+    start_op(window);
 }
 
 static void after_claim(struct op *op)
 {
     struct served_window *window = container_of(op, struct served_window, op);
-    enum cause cause = op->cause ? op->cause : window->target.grant->gate.closed;
+    enum cause cause = op->cause || !window->target.grant ? op->cause : window->target.grant->gate.closed;
     if (cause || !window->lane)
         answer_and_free(window, cause);
     else if (window->writing)
@@ -90,42 +95,58 @@ static void after_claim(struct op *op)
         stage(window);
 }
 
-static enum cause open_window(struct lane *lane, const struct frame_target *call)
+static struct served_window *new_window(struct lane *lane, const struct frame_target *call,
+                                        const struct target *target)
 {
-    bool writing = call->frame.type == FRAME_OPEN_WRITE;
-    struct target target;
-    enum cause cause = serve_find_extent(lane, call, writing ? ACCESS_WRITE : ACCESS_READ, &target);
-    if (cause)
-        return cause;
-    struct region *region = target.place.region;
-    if (!plan_staging_channel(region) || call->frame.size > staging_slot_bytes(region->ways))
-        return CAUSE_NO_PATH;
-
+    bool writing = call->frame.type != FRAME_OPEN_READ, pack = call->frame.flags & FRAME_PACK;
     size_t extent_bytes = call->frame.length - sizeof(*call);
     struct served_window *window = malloc(sizeof(*window) + extent_bytes);
     if (!window)
-        return CAUSE_NO_MEMORY;
+        return NULL;
     *window = (struct served_window){.lane = lane,
                                      .id = id_table_add(&lane->windows, window, WINDOWS_MAX),
                                      .call = call->frame.call,
                                      .writing = writing,
-                                     .target = target,
+                                     .target = *target,
                                      .op = {.done = after_claim,
                                             .kind = OP_COPY,
                                             .size = call->frame.size,
                                             .priority = lane->priority,
-                                            .streaming = writing && (call->frame.flags & FRAME_STREAMING)}};
+                                            .streaming = writing && (call->frame.flags & FRAME_STREAMING),
+                                            .pack_src = pack && !writing,
+                                            .pack_dst = pack && writing}};
     if (!window->id) {
         free(window);
-        return CAUSE_QUOTA;
+        return NULL;
     }
     memcpy(window->extent, call + 1, extent_bytes);
-    if (target.place.extent.layout)
+    if (target->place.extent.layout)
         window->target.place.extent.layout = (const struct layout *)&window->extent[1];
-    region_ref(region);
-    grant_ref(target.grant);
-    claim_take(&window->claim, staging_for(region), writing ? STAGING_DESTINATION : STAGING_SOURCE,
-               &window->op);
+    if (target->grant) {
+        region_ref(target->place.region);
+        grant_ref(target->grant);
+    }
+    return window;
+}
+
+static enum cause open_window(struct lane *lane, const struct frame_target *call)
+{
+    struct target target = {0};
+    bool reading = call->frame.type == FRAME_OPEN_READ;
+    if (call->frame.type != FRAME_OPEN_RELAY) {
+        enum cause cause = serve_find_extent(lane, call, reading ? ACCESS_READ : ACCESS_WRITE, &target);
+        if (cause)
+            return cause;
+    }
+    struct region *region = target.place.region;
+    if ((region && !plan_staging_channel(region)) || !call->frame.size ||
+        call->frame.size > staging_slot_bytes(region ? region->ways : 0))
+        return CAUSE_NO_PATH;
+    struct served_window *window = new_window(lane, call, &target);
+    if (!window)
+        return CAUSE_NO_MEMORY;
+    claim_take(&window->claim, region ? staging_for(region) : lane->link->node->pool,
+               reading ? STAGING_SOURCE : STAGING_DESTINATION, &window->op);
     return CAUSE_NONE;
 }
 
@@ -145,12 +166,42 @@ static struct served_window *find_ready(struct lane *lane, uint32_t id)
 bool window_commit(struct lane *lane, const struct frame_target *call)
 {
     struct served_window *window = find_ready(lane, call->window);
-    if (!window || !window->writing)
+    if (!window || !window->writing || !window->target.grant)
         return false;
     window->ready = false;
     window->call = call->frame.call;
     stage(window);
     return true;
+}
+
+bool window_take_slot(struct lane *lane, const struct frame_target *call, struct claim *slot)
+{
+    struct served_window *window = find_ready(lane, call->window);
+    if (!window || window->target.grant || call->frame.size != window->op.size)
+        return false;
+    *slot = window->claim;
+    window->claim = (struct claim){0};
+    free_window(window);
+    return true;
+}
+
+/* It needs no slot, but like a window it waits for a channel and may outlive its connection. */
+void window_sync(struct lane *lane, const struct frame_target *call)
+{
+    struct target target;
+    struct served_window *window = NULL;
+    enum cause cause = serve_find_region(lane, call, ACCESS_WRITE, &target);
+    if (!cause && !(target.place.region->ways & WAY_FILE))
+        cause = CAUSE_INVALID;
+    if (!cause && !(window = new_window(lane, call, &target)))
+        cause = CAUSE_NO_MEMORY;
+    if (!window) {
+        lane_answer(lane, call->frame.call, cause);
+        return;
+    }
+    window->op =
+        (struct op){.done = after_staging, .kind = OP_SYNC, .priority = lane->priority, .dst = target.place};
+    start_op(window);
 }
 
 bool window_drop(struct lane *lane, uint32_t id)

@@ -10,11 +10,10 @@
 #define INPUT_BYTES (64 * KIB)
 #define READ_AHEAD_BYTES (4 * KIB) /* between large payloads */
 #define DIRECT_MIN (16 * KIB)
-#define BYTES_EACH_TURN MIB
 
 static const char *const broken_protocol = "the peer broke the protocol";
 
-static void expect_payload(struct tcp_receiver *receiver, const struct place *place, uint32_t size,
+static void expect_payload(struct tcp_receiver *receiver, const struct place *place, uint32_t size, bool pack,
                            bool streaming)
 {
     receiver->left = size;
@@ -22,7 +21,7 @@ static void expect_payload(struct tcp_receiver *receiver, const struct place *pl
     receiver->streaming = streaming;
     if (place)
         cursor_start(&receiver->cursor, place->extent, size);
-    receiver->packed = !place || size < DIRECT_MIN || tcp_piece_bytes(receiver->cursor) < TCP_PACK_BELOW;
+    receiver->packed = !place || size < DIRECT_MIN || pack;
     receiver->large_payloads = !receiver->packed;
 }
 
@@ -52,7 +51,7 @@ static bool take_frame(struct tcp_stream *stream, const struct frame *frame)
         if (frame->length < sizeof(*call) || !frame->size)
             return false;
         receiver->refusal = serve_enter(lane, call, ACCESS_WRITE, &place, &receiver->pass);
-        expect_payload(receiver, receiver->refusal ? NULL : &place, frame->size,
+        expect_payload(receiver, receiver->refusal ? NULL : &place, frame->size, frame->flags & FRAME_PACK,
                        frame->flags & FRAME_STREAMING);
         return true;
     case FRAME_READ:
@@ -61,7 +60,7 @@ static bool take_frame(struct tcp_stream *stream, const struct frame *frame)
         if (!(op = lane_find_call(lane, frame->call)) || op->kind != OP_READ || op->size != frame->size)
             return false;
         receiver->op = op;
-        expect_payload(receiver, &op->dst, op->size, op->streaming);
+        expect_payload(receiver, &op->dst, op->size, op->pack_dst, op->streaming);
         return true;
     case FRAME_DONE:
         op = lane_find_call(lane, frame->call);
@@ -121,7 +120,7 @@ static ssize_t read_into_place(struct tcp_stream *stream, uint64_t *asked)
     struct tcp_receiver *receiver = &stream->receiver;
     struct iovec iovecs[IOV_MAX];
     struct cursor cursor = receiver->cursor;
-    uint64_t payload = MIN(receiver->left, BYTES_EACH_TURN);
+    uint64_t payload = MIN(receiver->left, tcp_turn_bytes(stream));
     int count = tcp_fill_iovecs(iovecs, IOV_MAX - 1, receiver->base, &cursor, &payload);
     uint8_t *ahead = payload == receiver->left ? buffer_reserve(&receiver->input, READ_AHEAD_BYTES) : NULL;
     if (ahead)
@@ -146,7 +145,7 @@ static ssize_t read_into_place(struct tcp_stream *stream, uint64_t *asked)
 const char *tcp_receive(struct tcp_stream *stream)
 {
     struct tcp_receiver *receiver = &stream->receiver;
-    for (uint64_t total = 0; total < BYTES_EACH_TURN;) {
+    for (uint64_t total = 0; total < tcp_turn_bytes(stream);) {
         uint64_t asked;
         bool direct = receiver->left && !receiver->packed;
         ssize_t got = direct ? read_into_place(stream, &asked) : read_into_buffer(stream, &asked);

@@ -13,7 +13,6 @@
 #define COPY_INTO_BUFFER_MAX (16 * KIB)
 #define BUFFERED_MAX MIB
 #define PACK_BYTES (128 * KIB)
-#define BYTES_EACH_TURN MIB
 #define SPLICE_MIN (64 * KIB)
 #define SPLICE_PIECE_MIN (4 * KIB)
 #define PIPE_BYTES MIB
@@ -92,17 +91,17 @@ void tcp_close_idle_pipe(struct tcp_stream *stream)
 
 /* A socket keeps spliced pages until the receiver has read them, so only a requester's own are lent to it. */
 static void queue_body(struct tcp_stream *stream, struct body *body, const struct place *place, uint32_t size,
-                       bool may_lend)
+                       bool pack, bool may_lend)
 {
     struct tcp_sender *sender = &stream->sender;
     body->after = sender->frames_sent + buffer_size(&sender->frames);
     body->base = place->region->base;
     cursor_start(&body->cursor, place->extent, size);
-    uint64_t piece = tcp_piece_bytes(body->cursor);
-    if (may_lend && size >= SPLICE_MIN && piece >= SPLICE_PIECE_MIN && open_pipe(sender))
+    if (!pack && may_lend && size >= SPLICE_MIN &&
+        extent_piece_bytes(place->extent, size) >= SPLICE_PIECE_MIN && open_pipe(sender))
         body->way = BODY_SPLICED;
     else
-        body->way = piece < TCP_PACK_BELOW ? BODY_PACKED : BODY_WRITTEN;
+        body->way = pack ? BODY_PACKED : BODY_WRITTEN;
     list_append(&sender->bodies, &body->link);
 }
 
@@ -124,7 +123,7 @@ void tcp_start(struct connection *connection, struct op *op)
     body->is_reply = false;
     stream->node->counters.tcp_bytes_sent += op->size;
     if (!copy_if_small(stream, &op->src, op->size))
-        queue_body(stream, body, &op->src, op->size, op->own_source);
+        queue_body(stream, body, &op->src, op->size, op->pack_src, op->own_source);
 }
 
 bool tcp_serve_read(struct tcp_stream *stream, const struct frame_target *call)
@@ -158,7 +157,7 @@ bool tcp_serve_read(struct tcp_stream *stream, const struct frame_target *call)
     reply->pass = pass;
     reply->body.is_reply = true;
     stream->sender.reply_count++;
-    queue_body(stream, &reply->body, &place, size, false);
+    queue_body(stream, &reply->body, &place, size, call->frame.flags & FRAME_PACK, false);
     return true;
 }
 
@@ -177,7 +176,7 @@ static void end_body(struct tcp_sender *sender, struct body *body)
 struct gathered {
     struct iovec iovecs[IOV_MAX];
     int count;
-    uint64_t bytes, packed_bytes;
+    uint64_t bytes, packed_bytes, limit;
     bool before_splice;
     uint8_t packed[PACK_BYTES];
 };
@@ -195,7 +194,7 @@ static void gather_frames(struct gathered *out, const struct tcp_sender *sender,
 static bool gather_body(struct gathered *out, const struct body *body)
 {
     struct cursor cursor = body->cursor;
-    uint64_t bytes = MIN(cursor.left, BYTES_EACH_TURN);
+    uint64_t bytes = MIN(cursor.left, out->limit);
     if (body->way == BODY_PACKED) {
         bytes = MIN(bytes, PACK_BYTES - out->packed_bytes);
         cursor_gather(out->packed + out->packed_bytes, body->base, &cursor, bytes);
@@ -206,7 +205,7 @@ static bool gather_body(struct gathered *out, const struct body *body)
             tcp_fill_iovecs(out->iovecs + out->count, IOV_MAX - out->count, body->base, &cursor, &bytes);
     }
     out->bytes += bytes;
-    return bytes == body->cursor.left && out->count < IOV_MAX - 1 && out->bytes < BYTES_EACH_TURN;
+    return bytes == body->cursor.left && out->count < IOV_MAX - 1 && out->bytes < out->limit;
 }
 
 static void gather(struct gathered *out, const struct tcp_sender *sender)
@@ -246,6 +245,7 @@ static void consume(struct tcp_sender *sender, uint64_t bytes)
 static ssize_t write_gathered(struct tcp_stream *stream)
 {
     struct gathered out;
+    out.limit = tcp_turn_bytes(stream);
     gather(&out, &stream->sender);
     struct msghdr message = {.msg_iov = out.iovecs, .msg_iovlen = (size_t)out.count};
     int flags = MSG_DONTWAIT | MSG_NOSIGNAL | (out.before_splice ? MSG_MORE : 0);
@@ -271,7 +271,8 @@ static ssize_t splice_body(struct tcp_stream *stream, struct body *body)
         }
         sender->piped = (size_t)lent;
     }
-    ssize_t sent = splice(sender->pipe[0], NULL, stream->watch.fd, NULL, sender->piped, SPLICE_F_NONBLOCK);
+    ssize_t sent = splice(sender->pipe[0], NULL, stream->watch.fd, NULL,
+                          MIN(sender->piped, tcp_turn_bytes(stream)), SPLICE_F_NONBLOCK);
     if (sent > 0) {
         sender->piped -= (size_t)sent;
         stream->node->counters.tcp_zero_copy_bytes += (uint64_t)sent;
@@ -302,7 +303,7 @@ static void flush(struct task *task)
             return;
         }
         /* After a turn's share, too, the rest waits for the socket's event, so that others get their turn. */
-        if (sent < 0 || ((total += (uint64_t)sent) >= BYTES_EACH_TURN && has_output(sender))) {
+        if (sent < 0 || ((total += (uint64_t)sent) >= tcp_turn_bytes(stream) && has_output(sender))) {
             sender->blocked = true;
             engine_watch(stream->node, &stream->watch, EPOLLIN | EPOLLOUT);
         }

@@ -9,17 +9,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define SAMPLED_PIECES 8
-
-uint64_t tcp_piece_bytes(struct cursor cursor)
-{
-    uint64_t bytes = 0, pieces = 0, offset;
-    for (uint64_t length; pieces < SAMPLED_PIECES && (length = cursor_next(&cursor, 64 * KIB, &offset));
-         pieces++)
-        bytes += length;
-    return pieces ? bytes / pieces : 0;
-}
-
 int tcp_fill_iovecs(struct iovec *iovecs, int capacity, const uint8_t *base, struct cursor *cursor,
                     uint64_t *bytes)
 {
@@ -125,6 +114,9 @@ int tcp_adopt(struct lane *lane, int fd)
     timer_set(node, &stream->heartbeat, node->now + node->options.peer_timeout / 10);
     tcp_sender_init(stream);
     tune_for_loopback(fd);
+    /* The bands of the usual queueing disciplines: bulk, best effort, interactive. */
+    static const int bands[PRIORITY_COUNT] = {2, 0, 6};
+    setsockopt(fd, SOL_SOCKET, SO_PRIORITY, &bands[lane->priority], sizeof(int));
     lane_attach(lane, &stream->connection);
     lane_set_up(lane);
     return 0;

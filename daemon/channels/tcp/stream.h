@@ -7,9 +7,6 @@
 #include "daemon/channels/tcp/tcp.h"
 #include "daemon/peers/link.h"
 
-/* Pieces smaller than this on average are packed by the CPU, which is faster than the kernel's iovecs. */
-#define TCP_PACK_BELOW 1024
-
 /* A payload that is sent from where it lies. */
 struct body {
     struct list link;
@@ -58,8 +55,11 @@ struct tcp_stream {
     struct tcp_receiver receiver;
 };
 
-/* The mean length of the pieces at the cursor's start. */
-uint64_t tcp_piece_bytes(struct cursor cursor);
+static inline uint64_t tcp_turn_bytes(const struct tcp_stream *stream)
+{
+    return engine_turn_bytes(stream->node, stream->connection.lane->priority);
+}
+
 /* Fills iovecs from the cursor, which it advances, with up to *bytes bytes; sets *bytes to how many. */
 int tcp_fill_iovecs(struct iovec *iovecs, int capacity, const uint8_t *base, struct cursor *cursor,
                     uint64_t *bytes);

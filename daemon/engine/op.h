@@ -1,6 +1,7 @@
 /* An op is one chunk's passage over one hop, or one call to a peer. Channels carry them out. */
 #pragma once
 
+#include "daemon/base/buffer.h"
 #include "daemon/memory/region.h"
 
 enum op_kind {

@@ -52,16 +52,29 @@ static int block_fill(struct arena *arena, struct block *block)
     /* Unlike ftruncate, this never shrinks the file under another thread's block. */
     int error = posix_fallocate(arena->fd, (off_t)block->offset, (off_t)size);
     if (error)
-        return fail_system(error, "allocate memory for the offsets");
+        return fail_system(error, "allocate memory for the layouts");
     block->address = shm_map(arena->fd, block->offset, size);
     if (!block->address)
-        return fail_system(errno, "map memory for the offsets");
+        return fail_system(errno, "map memory for the layouts");
     (void)shm_commit(block->address, size); /* only spares page faults: the memory is there */
     return 0;
 }
 
+static void push(struct arena *arena, struct block *block)
+{
+    struct block **stack = &(block->address ? arena->cached : arena->emptied)[block->size_class];
+    uint64_t bytes = block->address ? class_bytes(block->size_class) : 0;
+    yield_lock(&arena->lock);
+    block->next = *stack;
+    *stack = block;
+    __atomic_store_n(&arena->cached_bytes, arena->cached_bytes + bytes, __ATOMIC_RELAXED);
+    yield_unlock(&arena->lock);
+}
+
 int arena_take(struct arena *arena, size_t size, struct block **block)
 {
+    if (size > class_bytes(ARENA_CLASSES - 1))
+        return fail(-E2BIG, "the layouts take %zu bytes in all; split the call into several", size);
     unsigned size_class = 0;
     while (class_bytes(size_class) < size)
         size_class++;
@@ -77,22 +90,18 @@ int arena_take(struct arena *arena, size_t size, struct block **block)
         return fail_memory();
     int status = taken->address ? 0 : block_fill(arena, taken);
     if (status < 0) {
-        arena_give(arena, taken);
+        push(arena, taken);
         return status;
     }
+    taken->users = 1;
     *block = taken;
     return 0;
 }
 
 void arena_give(struct arena *arena, struct block *block)
 {
-    struct block **stack = &(block->address ? arena->cached : arena->emptied)[block->size_class];
-    uint64_t bytes = block->address ? class_bytes(block->size_class) : 0;
-    yield_lock(&arena->lock);
-    block->next = *stack;
-    *stack = block;
-    __atomic_store_n(&arena->cached_bytes, arena->cached_bytes + bytes, __ATOMIC_RELAXED);
-    yield_unlock(&arena->lock);
+    if (__atomic_sub_fetch(&block->users, 1, __ATOMIC_ACQ_REL) == 0)
+        push(arena, block);
 }
 
 static struct block *pop_excess(struct arena *arena, uint64_t keep)
@@ -112,7 +121,7 @@ void arena_shrink(struct arena *arena, uint64_t keep)
         munmap(block->address, size);
         block->address = NULL;
         fallocate(arena->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)block->offset, (off_t)size);
-        arena_give(arena, block);
+        push(arena, block);
     }
 }
 

@@ -12,6 +12,7 @@ struct block {
     void *address; /* NULL while it has no memory */
     uint64_t offset;
     unsigned size_class;
+    uint32_t users; /* requests and prepared copies */
 };
 
 struct arena {
@@ -26,12 +27,24 @@ struct arena {
 /* Both set the last error on failure. */
 int arena_init(struct arena *arena);
 int arena_take(struct arena *arena, size_t size, struct block **block);
-/* Makes no system call. */
+/* Ends one use, and frees the block with the last. Makes no system call. */
 void arena_give(struct arena *arena, struct block *block);
 /* Returns the memory of free blocks to the system, down to `keep` bytes. */
 void arena_shrink(struct arena *arena, uint64_t keep);
 /* Every block must have been given back. A forked child has none of the mappings. */
 void arena_free(struct arena *arena, bool forked);
+
+/* For one who uses the block already. */
+static inline void block_share(struct block *block, uint32_t more_users)
+{
+    __atomic_fetch_add(&block->users, more_users, __ATOMIC_RELAXED);
+}
+
+/* The address of an offset in the arena. */
+static inline void *block_at(const struct block *block, uint64_t offset)
+{
+    return (char *)block->address + (offset - block->offset);
+}
 
 static inline void arena_trim(struct arena *arena)
 {

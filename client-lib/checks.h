@@ -2,13 +2,9 @@
 #pragma once
 
 #include "client-lib/region.h"
-#include "proto/layout/layout.h"
 
 /* `role` names the region in the message: "source", "destination". */
 int check_access(const gpurdma_region *region, unsigned access, const char *role);
 int check_range(const gpurdma_region *region, uint64_t offset, uint64_t size, const char *role);
 /* That two regions, which may be NULL, can be the sides of a copy. */
 int check_sides(const gpurdma_region *dst, const gpurdma_region *src);
-/* The extents must be within their regions. */
-int check_placement(const gpurdma_region *dst, struct extent to, const gpurdma_region *src,
-                    struct extent from, uint64_t size);

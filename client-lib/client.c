@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "client-lib/lease.h"
+#include "client-lib/prepared.h"
 #include "client-lib/sized.h"
 
 unsigned process_forks;
@@ -37,6 +38,7 @@ const char *gpurdma_way_name(unsigned way)
 static void client_free(gpurdma_client *client, bool forked)
 {
     staged_free(&client->staged, forked);
+    prepared_free_all(client);
     regions_free(client, forked);
     leases_free(client);
     link_free(&client->link);
@@ -69,6 +71,7 @@ int gpurdma_open(const struct gpurdma_open_opts *opts, gpurdma_client **client)
     pthread_mutex_init(&opened->mutex, NULL);
     pthread_cond_init(&opened->changed, NULL);
     list_init(&opened->attachments);
+    list_init(&opened->prepared);
     link_init(&opened->link);
     status = requests_init(&opened->requests, opened);
     if (status == 0)

@@ -17,6 +17,7 @@ struct gpurdma_client {
     pthread_mutex_t mutex; /* guards what follows */
     pthread_cond_t changed;
     struct link link;
+    struct list prepared;
     /* All that a restarted daemon is told again. The trees are tsearch's. */
     struct handles handles;
     struct list attachments;

@@ -1,5 +1,6 @@
 /* Contiguous copies. */
 #include "client-lib/checks.h"
+#include "client-lib/overlap.h"
 #include "client-lib/submit.h"
 
 static __attribute__((noinline)) int copy_in_full(gpurdma_region *dst, uint64_t dst_offset,
@@ -14,8 +15,7 @@ static __attribute__((noinline)) int copy_in_full(gpurdma_region *dst, uint64_t 
     if (status == 0)
         status = check_range(src, src_offset, size, "source");
     if (status == 0)
-        status = check_placement(dst, (struct extent){.position = dst_offset}, src,
-                                 (struct extent){.position = src_offset}, size);
+        status = check_ranges_apart(dst, dst_offset, src, src_offset, size);
     if (status == 0)
         status = submission_init(&submission, dst->client, RING_COPY, opts);
     if (status < 0)
@@ -39,8 +39,7 @@ static inline bool is_plainly_valid(const gpurdma_region *dst, uint64_t dst_offs
     if (!range_fits(dst_offset, size, dst->size) || !range_fits(src_offset, size, src->size))
         return false;
     uint64_t to = dst->base + dst_offset, from = src->base + src_offset;
-    return !(dst->remote && src->remote) &&
-           (dst->space != src->space || to + size <= from || from + size <= to);
+    return dst->space != src->space || to + size <= from || from + size <= to;
 }
 
 /* The common case takes two atomic operations and one cache line of the ring; all else is copy_in_full's. */

@@ -5,7 +5,10 @@
 #include "client-lib/sized.h"
 #include "client-lib/submit.h"
 
-#define KNOWN_CHANNELS (CHANNEL_MEMCPY | CHANNEL_TCP | CHANNEL_VERBS | CHANNEL_GPU | CHANNEL_STAGED)
+#define KNOWN_CHANNELS                                                                                       \
+    (CHANNEL_MEMCPY | CHANNEL_TCP | CHANNEL_VERBS | CHANNEL_GPU | CHANNEL_STAGED | CHANNEL_FILE)
+#define PACK_FLAGS (COPY_PACK_SRC | COPY_PACK_DST | COPY_NO_PACK_SRC | COPY_NO_PACK_DST)
+#define KNOWN_FLAGS (GPURDMA_NO_WAIT | COPY_DURABLE | PACK_FLAGS)
 
 int submission_set_word(struct submission *submission, const gpurdma_region *region, uint64_t offset,
                         unsigned access, const char *role)
@@ -50,10 +53,13 @@ static int read_signal(struct submission *submission, const gpurdma_client *clie
 
 static int check_options(const gpurdma_client *client, const struct gpurdma_copy_opts *opts)
 {
-    if (opts->flags & ~(unsigned)GPURDMA_NO_WAIT)
-        return fail(-EINVAL, "the flags %#x are unknown; pass 0 or GPURDMA_NO_WAIT", opts->flags);
-    if (opts->reserved)
-        return fail(-EINVAL, "the options' reserved field is %u; zero what you do not use", opts->reserved);
+    unsigned flags = opts->flags;
+    if (flags & ~(unsigned)KNOWN_FLAGS)
+        return fail(-EINVAL, "the flags %#x are unknown; combine those that gpurdma.h lists",
+                    flags & ~(unsigned)KNOWN_FLAGS);
+    if (((flags & COPY_PACK_SRC) && (flags & COPY_NO_PACK_SRC)) ||
+        ((flags & COPY_PACK_DST) && (flags & COPY_NO_PACK_DST)))
+        return fail(-EINVAL, "the flags %#x both demand and forbid packing a side; choose one", flags);
     if (opts->priority < GPURDMA_PRIORITY_BULK || opts->priority > GPURDMA_PRIORITY_URGENT)
         return fail(-EINVAL, "the priority %d is unknown; use one of GPURDMA_PRIORITY_*", opts->priority);
     unsigned unknown = (opts->require_channels | opts->avoid_channels) & ~(unsigned)KNOWN_CHANNELS;
@@ -97,7 +103,10 @@ int submission_init(struct submission *submission, gpurdma_client *client, enum 
     entry->lease = opts->lease;
     entry->require_channels = (uint16_t)opts->require_channels;
     entry->avoid_channels = (uint16_t)opts->avoid_channels;
-    if (entry->deadline || entry->lease || entry->require_channels || entry->avoid_channels)
+    entry->copy_flags = opts->flags & ~(unsigned)GPURDMA_NO_WAIT;
+    entry->chunk_bytes = opts->chunk_bytes;
+    if (entry->deadline || entry->lease || entry->require_channels || entry->avoid_channels ||
+        entry->copy_flags || entry->chunk_bytes)
         entry->flags |= RING_OPTIONS;
     return read_signal(submission, client, opts);
 }

@@ -1,5 +1,9 @@
 #include "client-lib/outage.h"
 
+#include <stdlib.h>
+
+#include "client-lib/encoded.h"
+
 /* The first running request from this slot on, or RING_SLOTS. */
 static uint32_t next_running(const struct requests *requests, uint32_t index)
 {
@@ -13,6 +17,20 @@ static uint32_t next_running(const struct requests *requests, uint32_t index)
 static uint32_t word_handle(const struct ring_request *request)
 {
     return request->flags & RING_OPTIONS ? request->word_handle : 0;
+}
+
+#define PARTS 3
+
+/* The regions of a running request: its destination, its source and its word. */
+static void list_parts(const struct requests *requests, uint32_t index, struct handle_list parts[PARTS])
+{
+    const struct ring_request *request = &requests->rings->requests[index];
+    const struct block *block = requests->slots[index].block;
+    parts[0] = (struct handle_list){
+        request->dst, request->flags & RING_DST_SECTIONS ? block_at(block, request->dst_at) : NULL};
+    parts[1] = (struct handle_list){
+        request->src, request->flags & RING_SRC_SECTIONS ? block_at(block, request->src_at) : NULL};
+    parts[2] = (struct handle_list){word_handle(request), NULL};
 }
 
 static void reset_rings(struct requests *requests)
@@ -65,8 +83,10 @@ void outage_release(struct requests *requests, uint32_t handle)
 {
     yield_lock(&requests->lock);
     for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1)) {
-        const struct ring_request *request = &requests->rings->requests[i];
-        if (request->dst == handle || request->src == handle || word_handle(request) == handle)
+        struct handle_list parts[PARTS];
+        list_parts(requests, i, parts);
+        if (handle_list_has(parts[0], handle) || handle_list_has(parts[1], handle) ||
+            handle_list_has(parts[2], handle))
             requests_end(requests, i, CAUSE_RELEASED, 0);
     }
     requests_wake(requests);
@@ -81,28 +101,47 @@ void outage_give_up(struct requests *requests)
     requests_wake(requests);
 }
 
-static enum cause lost_region(const struct ring_request *request, const struct handles *handles)
+static enum cause lost_region(const struct requests *requests, uint32_t index, const struct handles *handles)
 {
-    const uint32_t used[] = {request->dst, request->src, word_handle(request)};
-    for (size_t i = 0; i < ARRAY_SIZE(used); i++) {
-        const gpurdma_region *region = handles_find(handles, used[i]);
-        if (region && region_lost(region))
-            return region_lost(region);
-    }
+    struct handle_list parts[PARTS];
+    list_parts(requests, index, parts);
+    for (size_t part = 0; part < PARTS; part++)
+        for (size_t i = 0; i < handle_list_count(parts[part]); i++) {
+            const gpurdma_region *region = handles_find(handles, handle_list_at(parts[part], i));
+            if (region && region_lost(region))
+                return region_lost(region);
+        }
     return CAUSE_NONE;
 }
 
+static uint32_t fan_out_of(const struct rings *rings, const uint64_t *id)
+{
+    const struct ring_request *request = &rings->requests[ring_slot(*id)];
+    return request->flags & RING_OPTIONS ? request->fan_out : 0;
+}
+
+static int compare_fan_outs(const void *left, const void *right, void *rings)
+{
+    uint32_t a = fan_out_of(rings, left), b = fan_out_of(rings, right);
+    return (a > b) - (a < b);
+}
+
+/* The ring is empty and at its beginning, as outage_begin left it. */
 void outage_end(struct requests *requests, const struct handles *handles)
 {
     yield_lock(&requests->lock);
     requests->mode = REQUESTS_LIVE;
     for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1)) {
-        enum cause cause = lost_region(&requests->rings->requests[i], handles);
+        enum cause cause = lost_region(requests, i, handles);
         if (cause)
             requests_end(requests, i, cause, 0);
         else
-            requests_post(requests, requests->slots[i].id);
+            requests_append(requests, requests->slots[i].id);
     }
+    /* Only neighbours in the ring share a source's bytes. */
+    qsort_r(requests->rings->submissions, requests->submitted, sizeof(uint64_t), compare_fan_outs,
+            requests->rings);
+    requests_publish(requests);
     requests_wake(requests);
     requests_rouse_daemon(requests);
 }

@@ -7,6 +7,7 @@
 #include "client-lib/grant.h"
 #include "client-lib/mapping.h"
 #include "client-lib/outage.h"
+#include "client-lib/prepared.h"
 #include "client-lib/sized.h"
 #include "gpu-agent/gpu.h"
 #include "proto/text.h"
@@ -48,6 +49,7 @@ void region_free(gpurdma_region *region)
 static void region_forget(gpurdma_region *region)
 {
     grants_drop_region(region);
+    prepared_drop_region(region);
     if (region->attachment)
         attachment_drop_region(region);
     handles_remove(&region->client->handles, &region, 1);

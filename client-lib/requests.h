@@ -57,6 +57,7 @@ struct requests {
     uint32_t free_count;
     uint32_t self_freeing; /* running unreported requests that will end without anyone's help */
     uint32_t empty_looks;
+    uint32_t fan_out; /* the number of the latest */
     int rings_fd;
     int doorbell; /* keeps its number across restarts, so it is used without the lock */
     struct sleepers sleepers;
@@ -96,12 +97,23 @@ static inline void requests_rouse_daemon(struct requests *requests)
         requests_ring_doorbell(requests);
 }
 
-/* Hands the daemon an id; follow with requests_rouse_daemon, which needs no lock. */
-static inline void requests_post(struct requests *requests, uint64_t id)
+/* Puts an id in the ring, where the daemon finds it after requests_publish. */
+static inline void requests_append(struct requests *requests, uint64_t id)
+{
+    requests->rings->submissions[requests->submitted++ % RING_SUBMISSIONS] = id;
+}
+
+/* Follow with requests_rouse_daemon, which needs no lock. */
+static inline void requests_publish(struct requests *requests)
 {
     daemon_order_release();
-    requests->rings->submissions[requests->submitted++ % RING_SUBMISSIONS] = id;
     __atomic_exchange_n(&requests->rings->submitted, requests->submitted, __ATOMIC_SEQ_CST);
+}
+
+static inline void requests_post(struct requests *requests, uint64_t id)
+{
+    requests_append(requests, id);
+    requests_publish(requests);
 }
 
 /* The queue's oldest finished request, or RING_SLOTS or more if it has none. */

@@ -3,12 +3,12 @@
 #include <string.h>
 
 /* With the lock. Waits only while so many slots will free themselves that the caller is within its limit. */
-static int await_room(struct requests *requests, bool no_wait)
+static int await_room(struct requests *requests, size_t slots, bool no_wait)
 {
     struct patience patience = {.timeout_ms = no_wait ? 0 : -1};
-    while (requests->free_count == 0) {
+    while (requests->free_count < slots) {
         requests_reap(requests);
-        if (requests->free_count > 0)
+        if (requests->free_count >= slots)
             break;
         if (requests->self_freeing < RING_SLOTS / 2) {
             error_point("8192 requests are outstanding; retire some with gpurdma_wait or gpurdma_queue_poll");
@@ -49,13 +49,13 @@ static uint64_t place(struct requests *requests, const struct submission *submis
     return id;
 }
 
-/* Returns 0 with the lock held and a slot free, or an error without the lock. */
-static int admit(gpurdma_client *client, bool no_wait)
+/* Returns 0 with the lock held and the slots free, or an error without the lock. */
+static int admit(gpurdma_client *client, size_t slots, bool no_wait)
 {
     struct requests *requests = &client->requests;
     for (;;) {
         yield_lock(&requests->lock);
-        int status = await_room(requests, no_wait);
+        int status = await_room(requests, slots, no_wait);
         if (status == 0 && requests->mode != REQUESTS_REFUSED)
             return 0;
         yield_unlock(&requests->lock);
@@ -66,28 +66,54 @@ static int admit(gpurdma_client *client, bool no_wait)
     }
 }
 
-int submit(gpurdma_client *client, const struct submission *submission, gpurdma_request *request)
+static void join_fan_out(struct requests *requests, uint64_t id, const struct ring_request *entry)
+{
+    struct ring_request *shared = &requests->rings->requests[ring_slot(id)];
+    size_t first_line = offsetof(struct ring_request, deadline);
+    memcpy((char *)shared + first_line, (const char *)entry + first_line, sizeof(*entry) - first_line);
+    shared->flags |= RING_OPTIONS;
+    shared->fan_out = requests->fan_out;
+}
+
+int submit_together(gpurdma_client *client, const struct submission *submissions, size_t count,
+                    gpurdma_request *ids)
 {
     struct requests *requests = &client->requests;
-    int status = admit(client, submission->no_wait);
+    bool no_wait = false;
+    for (size_t i = 0; i < count; i++)
+        no_wait |= submissions[i].no_wait;
+    int status = admit(client, count, no_wait);
     if (status < 0)
         return status;
-    uint64_t id = place(requests, submission, request);
     bool live = requests->mode == REQUESTS_LIVE;
+    if (count > 1)
+        requests->fan_out = requests->fan_out % UINT32_MAX + 1;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t id = place(requests, &submissions[i], ids);
+        if (count > 1)
+            join_fan_out(requests, id, &submissions[i].entry);
+        if (live)
+            requests_append(requests, id);
+        if (ids)
+            ids[i] = id;
+    }
     if (live)
-        requests_post(requests, id);
+        requests_publish(requests);
     yield_unlock(&requests->lock);
     if (live)
         requests_rouse_daemon(requests);
-    if (request)
-        *request = id;
     return 0;
+}
+
+int submit(gpurdma_client *client, const struct submission *submission, gpurdma_request *request)
+{
+    return submit_together(client, submission, 1, request);
 }
 
 int submit_await_room(gpurdma_client *client, bool no_wait)
 {
     yield_lock(&client->requests.lock);
-    int status = await_room(&client->requests, no_wait);
+    int status = await_room(&client->requests, 1, no_wait);
     yield_unlock(&client->requests.lock);
     return status;
 }

@@ -7,7 +7,7 @@
 struct submission {
     struct ring_request entry;
     void *context;
-    struct block *block; /* the slot's once it is submitted */
+    struct block *block; /* one use of it is the slot's once it is submitted */
     uint64_t *previous;
     bool no_wait;
 };
@@ -19,6 +19,9 @@ int submission_init(struct submission *submission, gpurdma_client *client, enum 
 int submission_set_word(struct submission *submission, const gpurdma_region *region, uint64_t offset,
                         unsigned access, const char *role);
 int submit(gpurdma_client *client, const struct submission *submission, gpurdma_request *request);
+/* Submits all or none, as a fan-out if they are several. ids may be NULL. */
+int submit_together(gpurdma_client *client, const struct submission *submissions, size_t count,
+                    gpurdma_request *ids);
 
 /* Closing a lease needs no daemon, and is done in two steps, of which the second never waits. */
 #define SUBMIT_NO_ROOM 1

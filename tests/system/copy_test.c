@@ -63,8 +63,8 @@ static void between_two_attached_regions(void)
                   MIB, NULL));
     buffer_expect_all(neighbour, FAR_SEED);
     gpurdma_region *also_remote = buffer_attach(scene.client, stranger, GPURDMA_WRITE);
-    must_fail(EOPNOTSUPP, copy_now(scene.client, also_remote, 0, scene.attached, 0, MIB, NULL));
-    buffer_expect_all(stranger, 0);
+    must(copy_now(scene.client, also_remote, 0, scene.attached, 0, MIB, NULL));
+    buffer_expect_all(stranger, FAR_SEED);
 }
 
 /* Runs of puts and runs of gets, of 1 to 61 bytes, in 64-byte cells taken in random order. */

@@ -111,10 +111,10 @@ static void options_are_checked(void)
         const char *words;
         const struct gpurdma_copy_opts *opts;
     } rows[] = {
-        {EINVAL, "flags 0x2", OPTS(.flags = 2)},
+        {EINVAL, "flags 0x40", OPTS(.flags = 0x42)},
         {EINVAL, "priority 2", OPTS(.priority = 2)},
         {EINVAL, "channels 0x100", OPTS(.avoid_channels = 0x101)},
-        {EINVAL, "reserved", OPTS(.reserved = 1)},
+        {EINVAL, "choose one", OPTS(.flags = GPURDMA_PACK_DST | GPURDMA_NO_PACK_DST)},
         {EINVAL, "another client", OPTS(.queue = gpurdma_default_queue(other))},
         {EINVAL, "signal 3", OPTS(.signal = 3, .signal_region = region)},
         {EINVAL, "signal_region", OPTS(.signal = set)},

@@ -150,7 +150,7 @@ static void sleep_on_ring(struct requests *requests, uint64_t timeout)
 static void give_way(struct requests *requests)
 {
     yield_unlock(&requests->lock);
-    sched_yield();
+    spin_yield(&requests->spin);
     yield_lock(&requests->lock);
 }
 
@@ -171,7 +171,7 @@ bool requests_pause(struct requests *requests, struct patience *patience)
     uint64_t limit = patience->timeout_ms < 0 ? UINT64_MAX : (uint64_t)patience->timeout_ms * MILLISECOND;
     if (waited >= limit)
         return false;
-    if (waited < YIELD_TIME)
+    if (waited < YIELD_TIME && spin_pays(&requests->spin, now))
         give_way(requests);
     else
         sleep_on_ring(requests, limit == UINT64_MAX ? limit : limit - waited);

@@ -6,6 +6,7 @@
 #include "client-lib/arena.h"
 #include "proto/cause.h"
 #include "proto/ring.h"
+#include "proto/spin.h"
 
 enum slot_state { SLOT_FREE, SLOT_RUNNING, SLOT_DONE };
 
@@ -61,6 +62,7 @@ struct requests {
     int rings_fd;
     int doorbell; /* keeps its number across restarts, so it is used without the lock */
     struct sleepers sleepers;
+    struct spin spin;
     struct arena arena;
     struct gpurdma_queue queues[RING_QUEUES];
     uint16_t free_slots[RING_SLOTS];             /* a stack, so that slots are reused while in the cache */

@@ -96,13 +96,13 @@ static void serve(gpurdma_client *client, struct bounce_job *shared)
     daemon_order_release();
 }
 
-static void await_job(struct bounce *bounce, uint32_t done)
+static void await_job(struct bounce *bounce, uint32_t done, struct spin *spin)
 {
     for (uint64_t began = 0; __atomic_load_n(&bounce->posted, __ATOMIC_SEQ_CST) == done;) {
         uint64_t now = clock_now();
         began = began ? began : now;
-        if (now - began < YIELD_TIME) {
-            sched_yield();
+        if (now - began < YIELD_TIME && spin_pays(spin, now)) {
+            spin_yield(spin);
             continue;
         }
         /* Ordered before the kernel's look at `posted`. */
@@ -116,8 +116,9 @@ static void *server_thread(void *argument)
 {
     gpurdma_client *client = argument;
     struct bounce *bounce = client->staged.bounce;
+    struct spin spin = {0};
     for (uint32_t done = 0; !__atomic_load_n(&client->staged.stopping, __ATOMIC_SEQ_CST);) {
-        await_job(bounce, done);
+        await_job(bounce, done, &spin);
         if (__atomic_load_n(&client->staged.stopping, __ATOMIC_SEQ_CST))
             break;
         serve(client, &bounce->jobs[done % BOUNCE_JOBS]);

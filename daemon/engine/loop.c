@@ -8,6 +8,7 @@
 
 #include "daemon/engine/op.h"
 
+#define CROWDED_SPIN_NS (5 * MICROSECOND)
 #define SPIN_NS (200 * MICROSECOND) /* how long to stay awake for more work */
 #define LONG_TURN_BYTES MIB
 #define SHORT_TURN_BYTES (128 * KIB)
@@ -108,6 +109,12 @@ static bool dispatch_events(struct engine *engine, const struct epoll_event *eve
     return count > 0;
 }
 
+/* Whether it is time to sleep, having last made progress then. */
+static bool has_idled(const struct node *node, uint64_t busy_at)
+{
+    return node->now - busy_at > (spin_pays(&node->engine.spin, node->now) ? SPIN_NS : CROWDED_SPIN_NS);
+}
+
 static bool run_pollers(struct node *node)
 {
     struct list *active = &node->engine.pollers;
@@ -115,7 +122,7 @@ static bool run_pollers(struct node *node)
     bool progress = false;
     list_take(&due, active);
     for (struct poller *poller; (poller = list_pop(&due, struct poller, link));) {
-        if (node->now - poller->busy_at > SPIN_NS) {
+        if (has_idled(node, poller->busy_at)) {
             if (!poller->arm(poller))
                 poller_activate(node, poller);
             continue;
@@ -177,7 +184,7 @@ bool engine_claim_wake(struct node *node)
 static int plan_sleep(struct node *node)
 {
     struct engine *engine = &node->engine;
-    if (has_work(engine) || node->now - engine->busy_at <= SPIN_NS)
+    if (has_work(engine) || !has_idled(node, engine->busy_at))
         return 0;
     engine->asleep = true;
     engine->sleep_until = engine->timers ? engine->timers->when : UINT64_MAX;
@@ -216,11 +223,12 @@ static void *run_engine(void *argument)
             engine->busy_at = node->now;
 
         int timeout = plan_sleep(node);
-        bool give_way = timeout == 0 && (!progress || engine->gave_news);
+        bool give_way =
+            timeout == 0 && (!progress || engine->gave_news) && spin_pays(&engine->spin, node->now);
         engine->gave_news = false;
         pthread_mutex_unlock(&node->lock);
         if (give_way)
-            sched_yield();
+            spin_yield(&engine->spin);
         count = epoll_wait(engine->epoll, events, EVENTS_MAX, timeout);
     }
     settle(engine);

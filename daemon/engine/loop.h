@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "daemon/base/tasks.h"
+#include "proto/spin.h"
 
 struct node;
 
@@ -49,6 +50,7 @@ struct engine {
     int epoll, wake_fd;
     bool asleep, changed, quit;
     bool gave_news; /* to another process, which may be waiting for this core */
+    struct spin spin;
     uint64_t busy_at, sleep_until;
     uint64_t active_at[PRIORITY_COUNT]; /* when work of each priority was last seen */
     struct load load;                   /* of the flows within this node */

@@ -10,47 +10,60 @@ static const struct {
 } causes[CAUSE_COUNT] = {
     [CAUSE_NONE] = {0, ""},
     [CAUSE_INVALID] = {EINVAL, "the request is malformed; check its regions and options"},
-    [CAUSE_RANGE] = {ERANGE, "a range leaves its region; check the offsets and the size against gpurdma_query"},
+    [CAUSE_RANGE] = {ERANGE,
+                     "a range leaves its region; check the offsets and the size against gpurdma_query"},
     [CAUSE_TOO_BIG] = {E2BIG, "the request has too many pieces; split it into several"},
     [CAUSE_OVERLAP] = {EINVAL, "the source and the destination overlap; copy through another region"},
     [CAUSE_BAD_WORD] = {EINVAL, "a signal or atomic needs a word of host memory; choose an address in a host "
                                 "region that is a multiple of 8"},
-    [CAUSE_NO_READ] = {EACCES, "the token does not allow reading; ask its owner to share with GPURDMA_READ"},
+    [CAUSE_NO_READ] = {EACCES, "the token does not allow reading, or the file is open for writing only; ask "
+                               "its owner to share a readable region with GPURDMA_READ"},
     [CAUSE_NO_WRITE] = {EACCES, "the token does not allow writing, or the memory is read-only; ask its owner "
                                 "to share writable memory with GPURDMA_WRITE"},
     [CAUSE_TOKEN_DAMAGED] = {EBADMSG, "the token is damaged; pass it on whole and unchanged"},
-    [CAUSE_OTHER_CLUSTER] = {EXDEV, "the token is from another cluster; give both daemons the same --key-file"},
-    [CAUSE_WRONG_KEY] = {EKEYREJECTED, "the peer has another cluster key; give both daemons the same --key-file"},
-    [CAUSE_VERSION] = {EPROTONOSUPPORT, "the two sides have no protocol version in common; upgrade the older"},
+    [CAUSE_OTHER_CLUSTER] = {EXDEV,
+                             "the token is from another cluster; give both daemons the same --key-file"},
+    [CAUSE_WRONG_KEY] = {EKEYREJECTED,
+                         "the peer has another cluster key; give both daemons the same --key-file"},
+    [CAUSE_VERSION] = {EPROTONOSUPPORT,
+                       "the two sides have no protocol version in common; upgrade the older"},
     [CAUSE_NO_DAEMON] = {ECONNREFUSED, "no daemon serves the socket; start gpurdmad, or set GPURDMA_SOCKET"},
     [CAUSE_MEMLOCK] = {ENOBUFS, "the daemon's locked memory is exhausted; raise LimitMEMLOCK= (ulimit -l)"},
     [CAUSE_NO_MEMORY] = {ENOMEM, "out of memory or descriptors; release some regions and try again"},
-    [CAUSE_NO_PATH] = {EOPNOTSUPP, "no path between these regions meets the request; allow more channels, and "
-                                   "see gpurdma_query and 'gpurdmactl peers' for those that exist"},
+    [CAUSE_NO_PATH] = {EOPNOTSUPP,
+                       "no path between these regions meets the request; allow more channels, and "
+                       "see gpurdma_query and 'gpurdmactl peers' for those that exist"},
     [CAUSE_BOTH_REMOTE] = {EOPNOTSUPP, "both regions are on other nodes; copy through a region of this node"},
     [CAUSE_QUOTA] = {EDQUOT, "a limit on regions, tokens, leases or clients is reached; release some"},
-    [CAUSE_REVOKED] = {EKEYREVOKED, "the owner revoked the token or released the region; ask for a new token"},
-    [CAUSE_UNKNOWN_GRANT] = {EKEYREVOKED, "the owner's daemon does not know the token: it was revoked, or its "
-                                          "owner is gone; ask for a new token"},
+    [CAUSE_REVOKED] = {EKEYREVOKED,
+                       "the owner revoked the token or released the region; ask for a new token"},
+    [CAUSE_UNKNOWN_GRANT] = {EKEYREVOKED,
+                             "the owner's daemon does not know the token: it was revoked, or its "
+                             "owner is gone; ask for a new token"},
     [CAUSE_OWNER_GONE] = {EOWNERDEAD, "the region's owner has exited; ask its successor for a new token"},
-    [CAUSE_LEASE_CLOSED] = {ESTALE, "the lease is closed, or is not this owner's; ask the owner for a new one"},
+    [CAUSE_LEASE_CLOSED] = {ESTALE,
+                            "the lease is closed, or is not this owner's; ask the owner for a new one"},
     [CAUSE_UNREACHABLE] = {EHOSTUNREACH, "the peer's daemon is unreachable; check it with 'gpurdmactl peers' "
                                          "and 'gpurdmactl ping', then try again"},
     [CAUSE_PEER_CRASHED] = {EHOSTUNREACH, "the peer's daemon was lost while the request ran; try again"},
-    [CAUSE_NOT_LISTENING] = {EHOSTUNREACH, "the token is for another daemon, and one of the two serves its own "
-                                           "node only; start both with --listen and --key-file"},
+    [CAUSE_NOT_LISTENING] = {EHOSTUNREACH,
+                             "the token is for another daemon, and one of the two serves its own "
+                             "node only; start both with --listen and --key-file"},
     [CAUSE_DAEMON_LOST] = {ECONNRESET, "this node's daemon crashed or has not come back; start gpurdmad and "
                                        "try again with the same handles"},
     [CAUSE_CANCELLED] = {ECANCELED, "the request was cancelled; submit it again if it is still wanted"},
     [CAUSE_RELEASED] = {ECANCELED, "a region was released while the request ran; wait for requests first"},
     [CAUSE_DEADLINE] = {ETIMEDOUT, "the request's deadline passed; try again with a longer timeout_ms"},
-    [CAUSE_GPU_FAILED] = {EIO, "a GPU copy failed; see the daemon's log, and check that the memory is not freed"},
+    [CAUSE_GPU_FAILED] = {EIO,
+                          "a GPU copy failed; see the daemon's log, and check that the memory is not freed"},
     [CAUSE_NIC_FAILED] = {EIO, "the NIC refused the transfer; see the daemon's log and 'gpurdmactl devices'"},
-    [CAUSE_STAGED_FAILED] = {EIO, "the owner's library could not copy the memory; check that it is not freed"},
+    [CAUSE_STAGED_FAILED] = {EIO,
+                             "the owner's library could not copy the memory; check that it is not freed"},
     [CAUSE_DISK_FULL] = {ENOSPC, "the file's disk is full, or its quota or size limit is reached; make room"},
     [CAUSE_FILE_SHORT] = {ENODATA, "the file ends before its region does; restore it, or register it anew"},
     [CAUSE_FILE_FAILED] = {EIO, "the file could not be read, written or synced; see its daemon's log"},
     [CAUSE_RETRY] = {EAGAIN, "the work was interrupted; try again"},
+    [CAUSE_NOT_PERMITTED] = {EPERM, "only root and the daemon's own user may do this; run as one of them"},
 };
 
 int cause_status(unsigned cause)

@@ -1,6 +1,7 @@
 #include "proto/number.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -35,4 +36,13 @@ bool parse_size(const char *text, uint64_t least, uint64_t most, uint64_t *size)
         return false;
     *size = (uint64_t)number;
     return true;
+}
+
+void format_size(char *text, size_t size, double bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
+    size_t unit = 0;
+    for (; bytes >= 1024 && unit + 1 < ARRAY_SIZE(units); unit++)
+        bytes /= 1024;
+    snprintf(text, size, "%.4g %s", bytes, units[unit]);
 }

@@ -7,6 +7,7 @@
 
 #include "proto/message.h"
 
+#define COSTS_MAX 64
 #define HELLO_TIMEOUT_S 3
 #define ANSWER_TIMEOUT_S 30 /* a ping may have to resolve a name and dial */
 
@@ -122,4 +123,26 @@ int connection_ping(struct connection *connection, const char *address, json_t *
     call.body_case = CTL__CALL__BODY_PING;
     call.ping = &ping;
     return exchange(connection, &call, ANSWER_TIMEOUT_S, answer, failure);
+}
+
+int connection_set_costs(struct connection *connection, json_t *costs, struct failure *failure)
+{
+    Ctl__Cost entries[COSTS_MAX], *pointers[COSTS_MAX];
+    Ctl__SetCosts body = CTL__SET_COSTS__INIT;
+    body.costs = pointers;
+    const char *name;
+    json_t *value;
+    json_object_foreach (costs, name, value) {
+        if (body.n_costs == COSTS_MAX)
+            return failure_set(failure, CAUSE_TOO_BIG, "more than %d costs; set fewer at a time", COSTS_MAX);
+        Ctl__Cost *entry = pointers[body.n_costs] = &entries[body.n_costs];
+        ctl__cost__init(entry);
+        entry->name = (char *)name;
+        entry->value = json_number_value(value);
+        body.n_costs++;
+    }
+    Ctl__Call call = CTL__CALL__INIT;
+    call.body_case = CTL__CALL__BODY_SET_COSTS;
+    call.set_costs = &body;
+    return exchange(connection, &call, ANSWER_TIMEOUT_S, NULL, failure);
 }

@@ -20,3 +20,5 @@ int connection_report(struct connection *connection, const char *topic, json_t *
                       struct failure *failure);
 int connection_ping(struct connection *connection, const char *address, json_t **answer,
                     struct failure *failure);
+/* Takes an object of numbers, by their names. */
+int connection_set_costs(struct connection *connection, json_t *costs, struct failure *failure);

@@ -15,7 +15,7 @@
 static const struct verb {
     const char *name;
     int (*run)(const struct options *options, struct failure *failure);
-    const char *operand; /* in brackets if it may be left out */
+    const char *operand; /* in brackets if it may be left out; two are separated by a space */
     unsigned options;
     const char *summary;
 } verbs[] = {
@@ -25,6 +25,12 @@ static const struct verb {
     {"peers", verb_peers, "", 0, "other nodes and the connections to them"},
     {"devices", verb_devices, "", 0, "RDMA rails and GPUs"},
     {"trace", verb_trace, "", 0, "the latest hops of copies, with their times"},
+    {"transfers", verb_transfers, "", 0, "the requests that are running"},
+    {"topology", verb_topology, "", OPTION_DOT, "memories, channels with their costs, devices and peers"},
+    {"explain", verb_explain, "DST SRC", OPTION_SIZE | OPTION_SRC_PIECE | OPTION_DST_PIECE,
+     "a copy's plan; a side is a token, shared, malloc, gpu:N or a file"},
+    {"calibrate", verb_calibrate, "[TOKEN]", OPTION_SIZE | OPTION_GPU | OPTION_FOLDER,
+     "measure the planner's costs; the network's with the token's region, which is overwritten"},
     {"ping", verb_ping, "HOST:PORT", OPTION_COUNT, "a round trip from this node's daemon to another"},
     {"keygen", verb_keygen, "FILE", 0, "write a new cluster key, mode 0600"},
     {"bench", verb_bench, "[TOKEN]", OPTION_SERVE | OPTION_GPU | OPTION_SIZE | MEASURING_OPTIONS,
@@ -40,6 +46,15 @@ static void print_help(void)
          "  --socket PATH         default: $GPURDMA_SOCKET, then " DEFAULT_SOCKET "\n"
          "  --json                print the result, or the error, as a JSON object\n"
          "  --help, --version\n"
+         "\nOptions of topology:\n"
+         "  --dot                 print it for Graphviz\n"
+         "\nOptions of explain:\n"
+         "  --size SIZE           of the copy; default: what the tokens and files hold, else 64M\n"
+         "  --src-piece SIZE      the source is scattered in pieces of this size; likewise --dst-piece\n"
+         "\nOptions of calibrate:\n"
+         "  --folder PATH         also measure a temporary file there\n"
+         "  --gpu N               the GPU to measure (default 0, if there is one)\n"
+         "  --size SIZE           of the large copies (default 32M)\n"
          "\nOptions of ping:\n"
          "  --count N             how many round trips (default 1)\n"
          "\nOptions of bench:\n"
@@ -58,7 +73,10 @@ static int check_usage(const struct verb *verb, const struct options *options, s
                            option_name(options->given & ~verb->options));
     if (options->operand && !*verb->operand)
         return failure_set(failure, CAUSE_INVALID, "%s takes no argument", verb->name);
-    if (!options->operand && *verb->operand && *verb->operand != '[')
+    bool takes_two = strchr(verb->operand, ' ');
+    if (options->second_operand && !takes_two)
+        return failure_set(failure, CAUSE_INVALID, "one argument too many: '%.60s'", options->second_operand);
+    if (!(takes_two ? options->second_operand : options->operand) && *verb->operand && *verb->operand != '[')
         return failure_set(failure, CAUSE_INVALID, "%s needs %s", verb->name, verb->operand);
     if ((options->given & OPTION_SERVE) && (options->operand || (options->given & MEASURING_OPTIONS)))
         return failure_set(

@@ -131,7 +131,7 @@ static int time_many(struct run *run, enum figure figure, json_t *result)
     return error;
 }
 
-static int compare_times(const void *left, const void *right)
+int compare_times(const void *left, const void *right)
 {
     const uint64_t *a = left, *b = right;
     return (*a > *b) - (*a < *b);

@@ -25,3 +25,5 @@ int measure(const struct bench *bench, enum figure figure, enum direction direct
             struct failure *failure);
 /* Returns a library call's result, and explains it if it is a failure. */
 int check_call(int result, struct failure *failure);
+/* For qsort, of uint64_t. */
+int compare_times(const void *left, const void *right);

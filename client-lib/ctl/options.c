@@ -24,6 +24,10 @@ static const struct option table[] = {
     {"size", required_argument, NULL, OPTION_SIZE},
     {"seconds", required_argument, NULL, OPTION_SECONDS},
     {"channel", required_argument, NULL, OPTION_CHANNEL},
+    {"src-piece", required_argument, NULL, OPTION_SRC_PIECE},
+    {"dst-piece", required_argument, NULL, OPTION_DST_PIECE},
+    {"dot", no_argument, NULL, OPTION_DOT},
+    {"folder", required_argument, NULL, OPTION_FOLDER},
     {0},
 };
 
@@ -35,7 +39,7 @@ const char *option_name(unsigned bits)
     return "";
 }
 
-static bool parse_integer(const char *text, long min, long max, int *value)
+bool parse_integer(const char *text, long min, long max, int *value)
 {
     char *end;
     long number = strtol(text, &end, 10);
@@ -64,7 +68,8 @@ static const char *take_value(struct options *options, int option, const char *t
     case OPTION_COUNT:
         return parse_integer(text, 1, 1000000, &options->count) ? NULL : "a number from 1 to 1000000";
     case OPTION_GPU:
-        return parse_integer(text, 0, 1023, &options->device) ? NULL : "a CUDA device ordinal, such as 0";
+        return parse_integer(text, 0, DEVICE_MAX, &options->device) ? NULL
+                                                                    : "a CUDA device ordinal, such as 0";
     case OPTION_SIZE:
         return parse_size(text, sizeof(uint64_t), MIB * MIB, &options->size)
                    ? NULL
@@ -73,6 +78,15 @@ static const char *take_value(struct options *options, int option, const char *t
         return parse_seconds(text, &options->seconds) ? NULL : "a time of up to a day, such as 2 or 0.5";
     case OPTION_CHANNEL:
         return parse_channel(text, &options->channel) ? NULL : "tcp or verbs";
+    case OPTION_SRC_PIECE:
+    case OPTION_DST_PIECE:
+        return parse_size(text, 1, KIB * MIB,
+                          option == OPTION_SRC_PIECE ? &options->src_piece : &options->dst_piece)
+                   ? NULL
+                   : "1 byte to 1 GiB, such as 256 or 16K";
+    case OPTION_FOLDER:
+        options->folder = text;
+        return *text ? NULL : "a folder's path";
     default:
         return NULL;
     }
@@ -80,9 +94,11 @@ static const char *take_value(struct options *options, int option, const char *t
 
 static int take_word(struct options *options, const char *word, struct failure *failure)
 {
-    if (options->operand)
+    if (options->second_operand)
         return failure_set(failure, CAUSE_INVALID, "one argument too many: '%.60s'", word);
-    *(options->verb ? &options->operand : &options->verb) = word;
+    *(!options->verb      ? &options->verb
+      : !options->operand ? &options->operand
+                          : &options->second_operand) = word;
     return 0;
 }
 

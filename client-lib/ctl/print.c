@@ -6,7 +6,7 @@
 #include <string.h>
 #include <wchar.h>
 
-#include "proto/basics.h"
+#include "proto/number.h"
 #include "proto/text.h"
 
 #define COLUMNS_MAX 16
@@ -17,15 +17,6 @@ void print_json(const json_t *value)
 {
     json_dumpf(value, stdout, JSON_ENSURE_ASCII | JSON_REAL_PRECISION(12));
     putchar('\n');
-}
-
-static void format_bytes(char *text, size_t size, double bytes)
-{
-    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
-    size_t unit = 0;
-    for (; bytes >= 1024 && unit + 1 < ARRAY_SIZE(units); unit++)
-        bytes /= 1024;
-    snprintf(text, size, "%.4g %s", bytes, units[unit]);
 }
 
 static void format_scalar(char *text, size_t size, const json_t *value)
@@ -59,7 +50,7 @@ void format_field(char text[CELL_MAX], const json_t *object, const char *key)
     if (json_array_size(value))
         format_array(text, value);
     else if (json_is_integer(value) && strstr(key, "bytes"))
-        format_bytes(text, CELL_MAX, json_number_value(value));
+        format_size(text, CELL_MAX, json_number_value(value));
     else
         format_scalar(text, CELL_MAX, value);
 }

@@ -98,6 +98,16 @@ static void print_trace(json_t *answer)
     print_table(hops, keys, "no hops");
 }
 
+static void print_transfers(json_t *answer)
+{
+    static const char *const keys[] = {"client", "request", "kind", "priority", "state", "done_bytes",
+                                       "bytes",  "path",    "peer", "age_ms",   "job",   NULL};
+    print_table(json_object_get(answer, "transfers"), keys, "no transfers");
+    json_int_t omitted = json_integer_value(json_object_get(answer, "omitted"));
+    if (omitted)
+        printf("and %" JSON_INTEGER_FORMAT " more\n", omitted);
+}
+
 int verb_status(const struct options *options, struct failure *failure)
 {
     return report(options, print_fields, failure);
@@ -126,4 +136,9 @@ int verb_devices(const struct options *options, struct failure *failure)
 int verb_trace(const struct options *options, struct failure *failure)
 {
     return report(options, print_trace, failure);
+}
+
+int verb_transfers(const struct options *options, struct failure *failure)
+{
+    return report(options, print_transfers, failure);
 }

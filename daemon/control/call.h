@@ -1,6 +1,8 @@
 /* A client's calls (proto/control.proto). */
 #pragma once
 
+#include <jansson.h>
+
 #include "daemon/control/client.h"
 
 struct call {
@@ -46,3 +48,8 @@ void call_query(const struct call *call);
 /* report.c */
 void call_report(const struct call *call);
 void call_ping(const struct call *call);
+/* plans.c */
+void call_explain(const struct call *call);
+void call_set_costs(const struct call *call);
+/* transfers.c */
+json_t *report_transfers(struct node *node);

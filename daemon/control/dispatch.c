@@ -107,6 +107,8 @@ static const struct {
     [CTL__CALL__BODY_CLOSE] = {call_close, false},
     [CTL__CALL__BODY_REPORT] = {call_report, false},
     [CTL__CALL__BODY_PING] = {call_ping, false},
+    [CTL__CALL__BODY_EXPLAIN] = {call_explain, true},
+    [CTL__CALL__BODY_SET_COSTS] = {call_set_costs, false},
 };
 
 static int check_call(const struct call *call, size_t kind, struct failure *failure)

@@ -5,9 +5,10 @@
 #include "daemon/channels/gpu/gpu.h"
 #include "daemon/channels/verbs/verbs.h"
 #include "daemon/control/call.h"
+#include "daemon/control/json.h"
 #include "daemon/control/socket.h"
 #include "daemon/engine/trace.h"
-#include "proto/text.h"
+#include "daemon/planner/explain.h"
 
 /* A call that is answered when somebody else has done their part. */
 struct inquiry {
@@ -18,29 +19,12 @@ struct inquiry {
     struct ping ping;
 };
 
-static json_t *text_or_null(const char *text)
-{
-    char clean[1024];
-    if (!text || !*text)
-        return json_null();
-    text_clean(clean, sizeof(clean), text);
-    return json_string(clean);
-}
-
 static json_t *node_name(const struct node_id *id)
 {
     char hex[2 * sizeof(id->bytes) + 1];
     for (size_t i = 0; i < sizeof(id->bytes); i++)
         snprintf(hex + 2 * i, 3, "%02x", id->bytes[i]);
     return json_string(hex);
-}
-
-static json_t *names_of_bits(unsigned bits, const char *(*name)(unsigned))
-{
-    json_t *names = json_array();
-    for (; bits; bits &= bits - 1)
-        json_array_append_new(names, json_string(name(bits & -bits)));
-    return names;
 }
 
 static void set_number(json_t *object, const char *key, uint64_t number)
@@ -74,8 +58,8 @@ static json_t *report_status(struct node *node)
     const struct staging *pool = node->pool;
     json_t *status =
         json_pack("{ss so si so so so}", "version", GPURDMA_VERSION, "node", node_name(&node->id), "pid",
-                  (int)getpid(), "socket", text_or_null(node->options.socket), "listen",
-                  text_or_null(node->listen), "advertise", text_or_null(node->advertise));
+                  (int)getpid(), "socket", json_text_or_null(node->options.socket), "listen",
+                  json_text_or_null(node->listen), "advertise", json_text_or_null(node->advertise));
     set_number(status, "uptime_s", (node->now - node->started) / SECOND);
     set_number(status, "clients", clients);
     set_number(status, "regions", regions);
@@ -114,7 +98,7 @@ static json_t *describe_region(const struct region *region)
 {
     return json_pack("{sI sI sI ss so ss sI}", "client", (json_int_t)region->client->id, "handle",
                      (json_int_t)region->handle, "bytes", (json_int_t)region->size, "memory",
-                     region->gpu ? "gpu" : "host", "ways", names_of_bits(region->ways, way_name), "why",
+                     memory_kind(region), "ways", json_bit_names(region->ways, way_name), "why",
                      region->why ? region->why : "", "grants", (json_int_t)list_length(&region->memberships));
 }
 
@@ -140,7 +124,7 @@ static json_t *describe_lanes(struct link *link)
             continue;
         json_array_append_new(
             rows, json_pack("{ss so ss ss}", "channel", channel_name(lane->channel), "rail",
-                            text_or_null(verbs ? verbs_rails(link->node)[lane->rail]->name : NULL),
+                            json_text_or_null(verbs ? verbs_rails(link->node)[lane->rail]->name : NULL),
                             "priority", priority_name(lane->priority), "state", lane->up ? "up" : "down"));
     }
     return rows;
@@ -154,8 +138,8 @@ static json_t *report_peers(struct node *node)
     list_for_each (struct link, link, &node->links, in_node) {
         bool failed = link->state != LINK_UP && link->failure.cause;
         json_array_append_new(rows, json_pack("{so so ss so so}", "node", node_name(&link->id), "address",
-                                              text_or_null(link->address), "state", states[link->state],
-                                              "error", text_or_null(failed ? link->failure.text : NULL),
+                                              json_text_or_null(link->address), "state", states[link->state],
+                                              "error", json_text_or_null(failed ? link->failure.text : NULL),
                                               "connections", describe_lanes(link)));
     }
     return json_pack("{so}", "peers", rows);
@@ -226,11 +210,9 @@ void call_report(const struct call *call)
     static const struct {
         const char *name;
         json_t *(*make)(struct node *node);
-    } topics[] = {{"status", report_status},
-                  {"clients", report_clients},
-                  {"regions", report_regions},
-                  {"peers", report_peers},
-                  {"trace", report_trace}};
+    } topics[] = {{"status", report_status}, {"clients", report_clients}, {"regions", report_regions},
+                  {"peers", report_peers},   {"trace", report_trace},     {"transfers", report_transfers},
+                  {"graph", graph_report}};
 
     const char *topic = call->body->report->topic;
     for (size_t i = 0; i < ARRAY_SIZE(topics); i++) {
@@ -252,14 +234,14 @@ static void after_ping(struct ping *ping)
     struct inquiry *inquiry = container_of(ping, struct inquiry, ping);
     json_object_set_new(inquiry->report, "node", node_name(&ping->node));
     json_object_set_new(inquiry->report, "round_trip_us", json_real((double)ping->round_trip / MICROSECOND));
-    json_object_set_new(inquiry->report, "channels", names_of_bits(ping->channels, channel_name));
+    json_object_set_new(inquiry->report, "channels", json_bit_names(ping->channels, channel_name));
     end_inquiry(inquiry, ping->failure.cause ? &ping->failure : NULL);
 }
 
 void call_ping(const struct call *call)
 {
     const char *address = call->body->ping->address;
-    struct inquiry *inquiry = start_inquiry(call, json_pack("{so}", "address", text_or_null(address)));
+    struct inquiry *inquiry = start_inquiry(call, json_pack("{so}", "address", json_text_or_null(address)));
     if (!inquiry)
         return;
     inquiry->ping.done = after_ping;

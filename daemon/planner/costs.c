@@ -10,13 +10,13 @@
  * in the order of the CHANNEL_* bits, and the columns in that of enum cost_term. */
 /* clang-format off */
 static const double defaults[COST_CHANNELS][COST_TERMS] = {
-    /*            latency  chunk   rate  piece  zero-copy  device  pack: chunk    rate  piece  host piece */
-    /* memcpy */ {      0,   300,  8000,     5,         0,      0,           0,      0,     0,          0},
-    /* tcp    */ {  15000,  4000,  3500,   120,      5000,      0,           0,  10000,     5,          0},
-    /* verbs  */ {   3000,   500, 11000,    80,         0,      0,           0,      0,     0,          0},
-    /* gpu    */ {  10000,  4000, 22000,  1500,         0, 600000,        5000, 900000,   0.2,         30},
-    /* staged */ {  10000,  1500,  8000,     5,         0,      0,           0,      0,     0,          0},
-    /* file   */ {  20000,  5000,  3000,   100,         0,      0,           0,      0,     0,          0},
+    /*            latency  chunk   rate  piece  zero-copy  device  pack: chunk    rate  piece  host piece  seek */
+    /* memcpy */ {      0,   300,  8000,     5,         0,      0,           0,      0,     0,          0,    0},
+    /* tcp    */ {  15000,  4000,  3500,   120,      5000,      0,           0,  10000,     5,          0,    0},
+    /* verbs  */ {   3000,   500, 11000,    80,         0,      0,           0,      0,     0,          0,    0},
+    /* gpu    */ {  10000,  4000, 22000,  1500,         0, 600000,        5000, 900000,   0.2,         30,    0},
+    /* staged */ {  10000,  1500,  8000,     5,         0,      0,           0,      0,     0,          0,    0},
+    /* file   */ {  20000,  5000,  3000,   100,         0,      0,           0,      0,     0,          0, 1500},
 };
 /* clang-format on */
 
@@ -31,6 +31,7 @@ static const char *const term_names[COST_TERMS] = {
     [COST_PACK_RATE] = "pack_mib_per_s",
     [COST_PACK_PIECE] = "pack_piece_ns",
     [COST_PACK_HOST_PIECE] = "pack_host_piece_ns",
+    [COST_SEEK] = "seek_ns",
 };
 
 bool cost_is_measured(const struct costs *costs, unsigned channel, enum cost_term term)

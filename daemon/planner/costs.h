@@ -17,6 +17,7 @@ enum cost_term {
     COST_PACK_RATE,
     COST_PACK_PIECE,
     COST_PACK_HOST_PIECE, /* a kernel's piece of host memory */
+    COST_SEEK,            /* ns for each piece of a file */
     COST_TERMS,
 };
 

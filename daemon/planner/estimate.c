@@ -10,7 +10,7 @@
 /* One end of a hop. A slot is the zeroed one, but for on_peer. */
 struct end {
     double pieces; /* in one chunk, after the first */
-    bool packed, gpu, on_peer;
+    bool packed, gpu, file, on_peer;
 };
 
 struct model {
@@ -71,6 +71,11 @@ static double gpu_ns(const struct model *model, struct end src, struct end dst)
     return occupy(model, RESOURCE_GPU, src.on_peer, ns);
 }
 
+static double thread_pieces_ns(const struct model *model, unsigned channel, struct end end)
+{
+    return end.pieces * cost_of(model->costs, channel, end.file ? COST_SEEK : COST_PIECE);
+}
+
 /* One thread walks both ends at once. */
 static double thread_ns(const struct model *model, unsigned channel, struct end src, struct end dst)
 {
@@ -79,7 +84,7 @@ static double thread_ns(const struct model *model, unsigned channel, struct end 
                                                          : RESOURCE_ENGINE;
     return occupy(model, resource, src.on_peer,
                   cost_of(model->costs, channel, COST_CHUNK) + transfer_ns(model, channel, COST_RATE) +
-                      MAX(src.pieces, dst.pieces) * cost_of(model->costs, channel, COST_PIECE));
+                      MAX(thread_pieces_ns(model, channel, src), thread_pieces_ns(model, channel, dst)));
 }
 
 static double hop_ns(const struct model *model, unsigned channel, struct end src, struct end dst)
@@ -109,7 +114,7 @@ static struct end region_end(const struct model *model, const struct plan_query 
 {
     bool scattered = piece_bytes && piece_bytes < query->size;
     double pieces = scattered ? model->bytes / (double)piece_bytes - 1 : 0;
-    return (struct end){MAX(pieces, 0), packed, region->gpu, region->remote};
+    return (struct end){MAX(pieces, 0), packed, region->gpu, region->ways & WAY_FILE, region->remote};
 }
 
 static void estimate_hops(const struct model *model, const struct plan_query *query, const struct plan *plan)

@@ -44,6 +44,14 @@ const struct channel *plan_staging_channel(const struct region *region)
     return region->ways & WAY_SHARED ? &memcpy_channel : NULL;
 }
 
+unsigned plan_reach(const struct channel *channel)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(middles); i++)
+        if (middles[i].channel == channel)
+            return middles[i].reaches;
+    return WAY_SHARED | WAY_STAGED; /* the staged channel is never the middle */
+}
+
 uint32_t path_append(uint32_t path, const struct channel *channel)
 {
     if (!channel)

@@ -12,6 +12,8 @@ struct candidate {
     struct estimate estimate;
 };
 
+/* The ways to memory that a channel reads and writes. */
+unsigned plan_reach(const struct channel *channel);
 /* Finds every path and way of packing that the query allows, each with its best chunk size, the fastest
  * first. Returns how many there are. */
 size_t plan_search(const struct costs *costs, const struct plan_query *query,

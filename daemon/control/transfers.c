@@ -1,0 +1,76 @@
+/* The report of the transfers that are running. */
+#include "daemon/control/call.h"
+#include "daemon/control/json.h"
+#include "daemon/engine/chunk.h"
+#include "daemon/peers/link.h"
+
+#define ROWS_MAX 1000 /* the report is made under the lock */
+
+static const char *kind_name(const struct transfer *transfer)
+{
+    switch (transfer->request.op) {
+    case RING_COPY:
+        return transfer->parent ? "part" : transfer->batch ? "batch" : "copy";
+    case RING_ATOMIC:
+        return "atomic";
+    case RING_WATCH:
+        return "watch";
+    default:
+        return "close lease";
+    }
+}
+
+static const char *state_name(const struct transfer *transfer)
+{
+    if (transfer->cause)
+        return "ending";
+    if (transfer->interrupted)
+        return "retrying";
+    if (transfer->spread)
+        return "in parts";
+    if (!list_empty(&transfer->chunks))
+        return "moving";
+    return transfer->flow ? "queued" : "waiting";
+}
+
+static uint64_t bytes_done(const struct transfer *transfer)
+{
+    uint64_t bytes = MIN(transfer->next, transfer->missing);
+    list_for_each (struct chunk, chunk, &transfer->chunks, in_transfer)
+        bytes = MIN(bytes, chunk->position);
+    return bytes;
+}
+
+static const char *peer_address(const struct transfer *transfer)
+{
+    const struct side *sides[] = {&transfer->src, &transfer->dst, &transfer->word};
+    for (size_t i = 0; i < ARRAY_SIZE(sides); i++)
+        if (side_link(sides[i]))
+            return side_link(sides[i])->address;
+    return NULL;
+}
+
+static json_t *describe_transfer(const struct node *node, const struct transfer *transfer)
+{
+    const struct ring_request *request = &transfer->request;
+    return json_pack("{sI ss sI ss ss ss sI sI so so sf}", "client", (json_int_t)transfer->client->id, "job",
+                     transfer->client->job, "request", (json_int_t)request->id, "kind", kind_name(transfer),
+                     "priority", priority_name(request->priority), "state", state_name(transfer),
+                     "done_bytes", (json_int_t)bytes_done(transfer), "bytes", (json_int_t)request->size,
+                     "path", json_path(transfer->plan.path), "peer",
+                     json_text_or_null(peer_address(transfer)), "age_ms",
+                     (double)(node->now - transfer->started) / (double)MILLISECOND);
+}
+
+json_t *report_transfers(struct node *node)
+{
+    json_t *rows = json_array();
+    json_int_t omitted = 0;
+    list_for_each (struct transfer, transfer, &node->transfers, in_node) {
+        if (json_array_size(rows) < ROWS_MAX)
+            json_array_append_new(rows, describe_transfer(node, transfer));
+        else
+            omitted++;
+    }
+    return json_pack("{so sI}", "transfers", rows, "omitted", omitted);
+}

@@ -1,44 +1,11 @@
 /* Copying between extents on the CPU. */
-#include <string.h>
+#include <stdalign.h>
 
-#include "proto/layout/entries.h"
-#include "proto/layout/stream.h"
+#include "proto/layout/exchange.h"
 
-#define ALWAYS_INLINE __attribute__((always_inline)) static inline
-
-#define CONTIGUOUS 0      /* in place of a layout's kind */
-#define STREAMING_MIN 256 /* smaller pieces have too few whole cache lines */
-#define PREFETCH_ENTRIES 8
-#define PREFETCH_BYTES 256 /* of a piece; the hardware follows from there */
-#define CACHE_LINE 64
-
-/* Moves width to 2 * width bytes. Both loads come before the stores, so the sides may overlap. */
-ALWAYS_INLINE void move_ends(char *dst, const char *src, size_t size, size_t width)
-{
-    char head[16], tail[16];
-    memcpy(head, src, width);
-    memcpy(tail, src + size - width, width);
-    memcpy(dst, head, width);
-    memcpy(dst + size - width, tail, width);
-}
-
-ALWAYS_INLINE void move_piece(char *dst, const char *src, size_t size, bool streaming)
-{
-    if (size - 8 <= 8)
-        move_ends(dst, src, size, 8);
-    else if (streaming && size >= STREAMING_MIN)
-        stream_copy(dst, src, size);
-    else if (size > 32)
-        memmove(dst, src, size);
-    else if (size > 16)
-        move_ends(dst, src, size, 16);
-    else if (size >= 4)
-        move_ends(dst, src, size, 4);
-    else if (size >= 2)
-        move_ends(dst, src, size, 2);
-    else
-        *dst = *src;
-}
+#define CONTIGUOUS 0 /* in place of a layout's kind */
+#define BOUNCE_BYTES (16 * KIB)
+#define LONG_PIECE (2 * KIB) /* pays for finding its place in a grid or among fields */
 
 /* A cursor's state apart from the bytes that are copied, so that the compiler can keep it in registers. */
 struct walk {
@@ -79,7 +46,7 @@ ALWAYS_INLINE void walk_end(const struct walk *walk, struct cursor *cursor, unsi
 /* Takes the length of the piece at hand as a guess for the one ahead. */
 ALWAYS_INLINE void prefetch_ahead(const struct walk *walk, unsigned kind)
 {
-    ptrdiff_t distance = PREFETCH_ENTRIES * entry_words(kind);
+    ptrdiff_t distance = PREFETCH_PIECES * entry_words(kind);
     if (unlikely(walk->words_end - walk->word <= distance))
         return;
     const char *piece = walk->base + walk->word[distance];
@@ -134,12 +101,63 @@ ALWAYS_INLINE void copy_to(void *dst_base, struct cursor *dst, unsigned dst_kind
         copy_as(dst_base, dst, dst_kind, src_base, src, LAYOUT_LIST, size, streaming);
 }
 
-static void copy_computed(char *dst_base, struct cursor *dst, const char *src_base, struct cursor *src,
+static void copy_listed(void *dst_base, struct cursor *dst, const void *src_base, struct cursor *src,
+                        uint64_t size, bool streaming)
+{
+    if (!dst->layout)
+        copy_to(dst_base, dst, CONTIGUOUS, src_base, src, size, streaming);
+    else if (dst->layout->kind == LAYOUT_PAGES)
+        copy_to(dst_base, dst, LAYOUT_PAGES, src_base, src, size, streaming);
+    else
+        copy_to(dst_base, dst, LAYOUT_LIST, src_base, src, size, streaming);
+}
+
+static void exchange(char *base, struct cursor *cursor, char *packed, uint64_t size, enum direction direction)
+{
+    if (!is_computed(cursor->layout)) {
+        struct cursor flat = {.run = size, .left = size};
+        if (direction == GATHER)
+            copy_listed(packed, &flat, base, cursor, size, false);
+        else
+            copy_listed(base, cursor, packed, &flat, size, direction == SCATTER_STREAMING);
+        return;
+    }
+    if (cursor->layout->kind == LAYOUT_GRID)
+        exchange_grid(base, cursor_extent(cursor), packed, size, direction);
+    else
+        exchange_fields(base, cursor_extent(cursor), packed, size, direction);
+    cursor_skip(cursor, size);
+}
+
+/* Takes the next piece if it is long, or all that is wanted. */
+static uint64_t take_long_piece(struct cursor *cursor, uint64_t wanted, uint64_t *offset)
+{
+    struct cursor ahead = *cursor;
+    uint64_t length = cursor_next(&ahead, wanted, offset);
+    if (length < MIN(wanted, LONG_PIECE))
+        return 0;
+    *cursor = ahead;
+    return length;
+}
+
+/* A long piece of one side is the packed form of the other's bytes. Else they meet in the first-level cache.
+ */
+static void copy_computed(char *dst_base, struct cursor *dst, char *src_base, struct cursor *src,
                           uint64_t size, bool streaming)
 {
-    for (uint64_t to, from, run; (run = cursor_next(dst, size, &to)); size -= run)
-        for (uint64_t done = 0, length; (length = cursor_next(src, run - done, &from)); done += length)
-            move_piece(dst_base + to + done, src_base + from, length, streaming);
+    enum direction scatter = streaming ? SCATTER_STREAMING : SCATTER;
+    for (uint64_t offset, length; size; size -= length) {
+        if ((length = take_long_piece(src, size, &offset))) {
+            exchange(dst_base, dst, src_base + offset, length, scatter);
+        } else if ((length = take_long_piece(dst, size, &offset))) {
+            exchange(src_base, src, dst_base + offset, length, GATHER);
+        } else {
+            alignas(CACHE_LINE) char bounce[BOUNCE_BYTES];
+            length = MIN(size, sizeof(bounce));
+            exchange(src_base, src, bounce, length, GATHER);
+            exchange(dst_base, dst, bounce, length, scatter);
+        }
+    }
 }
 
 void cursor_copy(void *dst_base, struct cursor *dst, const void *src_base, struct cursor *src, uint64_t size,
@@ -149,13 +167,9 @@ void cursor_copy(void *dst_base, struct cursor *dst, const void *src_base, struc
     if (!size)
         return;
     if (is_computed(dst->layout) || is_computed(src->layout))
-        copy_computed(dst_base, dst, src_base, src, size, streaming);
-    else if (!dst->layout)
-        copy_to(dst_base, dst, CONTIGUOUS, src_base, src, size, streaming);
-    else if (dst->layout->kind == LAYOUT_PAGES)
-        copy_to(dst_base, dst, LAYOUT_PAGES, src_base, src, size, streaming);
+        copy_computed(dst_base, dst, (char *)src_base, src, size, streaming);
     else
-        copy_to(dst_base, dst, LAYOUT_LIST, src_base, src, size, streaming);
+        copy_listed(dst_base, dst, src_base, src, size, streaming);
     if (streaming)
         stream_fence();
 }

@@ -20,6 +20,8 @@ static const struct {
     {"copy", &verbs_rows},
     {"copy", &idle_rows},
     {"copy", &gpu_rows},
+    {"planner", &layout_rows},
+    {"planner", &priority_rows},
 };
 
 struct choices {

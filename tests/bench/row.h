@@ -5,6 +5,7 @@
 #include "proto/basics.h"
 
 #define PEER_SETTINGS_MAX 2
+#define NOTE_MAX 160
 
 enum unit { MIB_PER_SECOND, MILLION_PER_SECOND, MICROSECONDS, PERCENT_OF_A_CORE, MEBIBYTES };
 enum place { ON_HOST, IN_GUEST, ON_GPU };
@@ -15,6 +16,7 @@ struct series {
     bool pinned;
     bool rehearsal; /* only to see that it runs: do little work */
     void *rig;      /* what prepare returned */
+    char *note;     /* NOTE_MAX bytes, for a line below the row */
 };
 
 struct peer {
@@ -41,7 +43,7 @@ struct rows {
     size_t count;
 };
 
-extern const struct rows copy_rows, idle_rows, verbs_rows, gpu_rows;
+extern const struct rows copy_rows, idle_rows, verbs_rows, gpu_rows, layout_rows, priority_rows;
 
 static inline double mib_per_second(uint64_t bytes, uint64_t nanoseconds)
 {

@@ -23,6 +23,7 @@ static const struct {
 struct medians {
     double ours, peers;
     unsigned setting; /* the peer's best */
+    const char *note;
 };
 
 static int compare_figures(const void *left, const void *right)
@@ -31,10 +32,16 @@ static int compare_figures(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-static double median(double *figures, unsigned count)
+double quantile(double *figures, unsigned count, double share)
 {
     qsort(figures, count, sizeof(*figures), compare_figures);
-    return (figures[(count - 1) / 2] + figures[count / 2]) / 2;
+    double place = share * (count - 1);
+    return (figures[(unsigned)floor(place)] + figures[(unsigned)ceil(place)]) / 2;
+}
+
+static double median(double *figures, unsigned count)
+{
+    return quantile(figures, count, 0.5);
 }
 
 static bool is_better(const struct row *row, double figure, double other)
@@ -60,8 +67,9 @@ static struct medians run_series(const struct row *row, const struct method *met
                                  unsigned first, unsigned end)
 {
     double ours[PAIRS_MAX], peers[PEER_SETTINGS_MAX][PAIRS_MAX];
+    struct series series = {
+        .work = row->work, .pinned = pinned, .rehearsal = method->rehearsal, .note = scoped_alloc(NOTE_MAX)};
     uint64_t mark = cleanup_mark();
-    struct series series = {.work = row->work, .pinned = pinned, .rehearsal = method->rehearsal};
     move_to_node(&series, 0);
     series.rig = row->prepare(&series);
     for (unsigned pair = 0; pair < method->pairs; pair++) {
@@ -71,11 +79,11 @@ static struct medians run_series(const struct row *row, const struct method *met
                                          row->peer->measure(&series, setting));
     }
     cleanup_to(mark);
-    struct medians medians = {median(ours, method->pairs), NAN, first};
+    struct medians medians = {median(ours, method->pairs), NAN, first, series.note};
     for (unsigned setting = first; setting < end; setting++) {
         double figure = median(peers[setting], method->pairs);
         if (setting == first || is_better(row, figure, medians.peers))
-            medians = (struct medians){medians.ours, figure, setting};
+            medians = (struct medians){medians.ours, figure, setting, series.note};
     }
     return medians;
 }
@@ -98,12 +106,15 @@ static void print_line(const struct row *row, const char *title, struct medians 
 {
     const char *peers =
         row->peer ? scoped_text("%s %s", row->peer->name, figure_text(row, medians.peers)) : "-";
-    const char *ratio = isnan(medians.peers) ? "-" : scoped_text("%.2fx", medians.ours / medians.peers);
+    double times = medians.ours / medians.peers;
+    const char *ratio = isnan(medians.peers) ? "-" : scoped_text("%.*fx", times < 0.1 ? 4 : 2, times);
     const char *ours = figure_text(row, medians.ours);
     if (verdict)
         printf(COLUMNS "  %s\n", title, ours, peers, ratio, target_text(row), verdict);
     else
         printf("%-44s %14s %26s %7s\n", title, ours, peers, ratio);
+    if (*medians.note)
+        printf("  (%s)\n", medians.note);
 }
 
 void print_heading(void)
@@ -119,7 +130,7 @@ static void print_without_verdict(const struct row *row, struct medians medians,
 
 void print_not_measured(const struct row *row, const char *reason)
 {
-    print_without_verdict(row, (struct medians){NAN, NAN, 0}, reason);
+    print_without_verdict(row, (struct medians){NAN, NAN, 0, ""}, reason);
 }
 
 void measure_row(const struct row *row, const struct method *method)

@@ -14,3 +14,6 @@ struct method {
 void print_heading(void);
 void measure_row(const struct row *row, const struct method *method);
 void print_not_measured(const struct row *row, const char *reason);
+
+/* Sorts the figures; a share of 0.5 gives their median. */
+double quantile(double *figures, unsigned count, double share);

@@ -70,6 +70,11 @@ static int add_region(struct batch *batch, const gpurdma_region *region)
     spec->may_stage = region->may_stage;
     spec->read_only = !(region->access & ACCESS_WRITE);
     spec->misalignment = region->base % sizeof(uint64_t);
+    if (region->file) {
+        spec->file = true;
+        spec->file_offset = region->base;
+        return add_fds(batch, &region->fd, 1);
+    }
     if (region->gpu_memory)
         return offer_gpu(batch, entry, region);
     if (!region->mapping) {

@@ -64,7 +64,9 @@ static void presume(gpurdma_region *region)
     region->access = token->access;
     region->remote = memcmp(&token->node, &client->link.node, sizeof(token->node)) != 0;
     if (own) {
+        region->space = own->space;
         region->base = own->base;
+        region->file = own->file;
         region->size = own->size;
         region->gpu = own->gpu;
         return;

@@ -11,6 +11,9 @@ int check_access(const gpurdma_region *region, unsigned access, const char *role
     unsigned missing = access & ~(unsigned)region->access;
     if (!missing)
         return 0;
+    if (!region->attachment && region->file)
+        return fail(-EACCES, "the %s file is not open for %s; open it with O_RDWR, and register it again",
+                    role, missing & ACCESS_WRITE ? "writing" : "reading");
     if (!region->attachment)
         return fail(-EACCES, "the %s region at %p is read-only memory; register memory that is writable",
                     role, region->address);

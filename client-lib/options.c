@@ -18,8 +18,9 @@ int submission_set_word(struct submission *submission, const gpurdma_region *reg
         status = check_range(region, offset, sizeof(uint64_t), role);
     if (status < 0)
         return status;
-    if (region->gpu)
-        return fail(-EINVAL, "the %s region is GPU memory; put the word in a host region", role);
+    if (region->gpu || region->file)
+        return fail(-EINVAL, "the %s region is %s; put the word in a host region", role,
+                    region->gpu ? "GPU memory" : "a file");
     /* Where another client's region begins, only its daemon knows. */
     if (region->space == 0 && (region->base + offset) % sizeof(uint64_t) != 0)
         return fail(-EINVAL,

@@ -10,7 +10,7 @@
 /* An attached token of the client's own stops standing for its addresses when it is revoked. */
 static bool is_stale_alias(const gpurdma_region *region)
 {
-    if (!region->attachment || region->space != 0)
+    if (!region->attachment || (region->space != 0 && !region->file))
         return false;
     pthread_mutex_lock(&region->client->mutex);
     bool stale = !grants_region(region->client, &region->attachment->token.grant, region->member);

@@ -1,6 +1,7 @@
 #include "client-lib/region.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "client-lib/attach.h"
 #include "client-lib/client.h"
@@ -15,6 +16,10 @@
 int fail_lost(const gpurdma_region *region)
 {
     enum cause cause = region_lost(region);
+    if (region->file)
+        return fail(cause ? cause_status(cause) : -EIO,
+                    "the restarted daemon refused the file, so release it and register it again: %s",
+                    cause_text(cause));
     return fail(cause ? cause_status(cause) : -EIO,
                 "the restarted daemon refused the region at %p, so release it and register it again: %s",
                 region->address, cause_text(cause));
@@ -26,6 +31,7 @@ gpurdma_region *region_new(gpurdma_client *client)
     if (!region)
         return NULL;
     region->client = client;
+    region->fd = -1;
     list_init(&region->grants);
     return region;
 }
@@ -36,6 +42,8 @@ static void region_destroy(gpurdma_region *region, bool forked)
         mapping_put(region->client, region->mapping, forked);
     if (region->gpu_memory && !forked) /* CUDA does not survive a fork */
         gpu_memory_free(region->gpu_memory);
+    if (region->fd >= 0)
+        close(region->fd);
     free(region);
 }
 

@@ -12,15 +12,17 @@ struct gpurdma_region {
     gpurdma_client *client;
     uint64_t size;
     /* Two regions are known to share bytes if they lie at the same place in the same space. Space 0 is this
-     * process's addresses; any other is one region of a token. */
+     * process's addresses; any other is a file, or one region of a token. */
     uint64_t space, base;
     uint32_t handle;
     enum cause lost; /* why the present daemon refused it; see region_lost */
     uint8_t access;
     bool gpu, remote;
+    bool file; /* false for another client's */
 
     /* An own region. */
     bool may_stage;
+    int fd; /* of a file, in which base is the offset; else -1 */
     void *address;
     struct mapping *mapping;
     struct gpu_memory *gpu_memory;

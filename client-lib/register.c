@@ -1,12 +1,16 @@
 /* Makes own regions, and finds out what memory they are. */
+#include <fcntl.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "client-lib/announce.h"
 #include "client-lib/client.h"
 #include "client-lib/mapping.h"
 #include "client-lib/protection.h"
 #include "gpu-agent/gpu.h"
+#include "proto/file.h"
 
 struct registration {
     gpurdma_region **regions;
@@ -174,4 +178,64 @@ int gpurdma_register(gpurdma_client *client, void *address, size_t size, unsigne
                      gpurdma_region **region)
 {
     return gpurdma_register_batch(client, &(struct gpurdma_range){address, size}, 1, flags, region);
+}
+
+static int place_in_file(gpurdma_region *region, const struct file_facts *facts, uint64_t offset,
+                         uint64_t size)
+{
+    if (size == 0 && offset >= facts->size)
+        return fail(-EINVAL,
+                    "the file has %" PRIu64 " bytes, so none from offset %" PRIu64
+                    " on; pass the size that it is to get",
+                    facts->size, offset);
+    region->size = size ? size : facts->size - offset;
+    if (!range_fits(offset, region->size, REGION_SIZE_UNKNOWN - 1))
+        return fail(-ERANGE, "%" PRIu64 " bytes at offset %" PRIu64 " overflow a file; check both", size,
+                    offset);
+    bool can_grow = S_ISREG(facts->mode) && (facts->access & ACCESS_WRITE);
+    if (!can_grow && !range_fits(offset, region->size, facts->size))
+        return fail(-ERANGE,
+                    "%" PRIu64 " bytes at offset %" PRIu64 " leave the file of %" PRIu64
+                    " bytes, which cannot grow through this descriptor; check the offset and the size",
+                    size, offset, facts->size);
+    region->file = true;
+    region->access = (uint8_t)facts->access;
+    region->base = offset;
+    /* Inode numbers are small and dense, so the devices are spread far apart. */
+    region->space = ((facts->device + 1) * 0x9e3779b97f4a7c15U + facts->inode) | 1ULL << 63;
+    return 0;
+}
+
+static int describe_file(gpurdma_region *region, int fd, uint64_t offset, uint64_t size)
+{
+    struct file_facts facts;
+    struct failure failure;
+    int status = file_examine(fd, &facts, &failure);
+    if (status < 0)
+        return fail(status, "%s", failure.text);
+    if ((status = place_in_file(region, &facts, offset, size)) < 0)
+        return status;
+    region->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0); /* for a restarted daemon */
+    return region->fd < 0 ? fail_cause(CAUSE_NO_MEMORY) : 0;
+}
+
+int gpurdma_register_file(gpurdma_client *client, int fd, uint64_t offset, uint64_t size,
+                          gpurdma_region **region)
+{
+    int status = client_check(client);
+    if (status < 0)
+        return status;
+    if (!region)
+        return fail_null("region");
+    gpurdma_region *made = region_new(client);
+    if (!made)
+        return fail_memory();
+    status = describe_file(made, fd, offset, size);
+    if (status == 0)
+        status = link_run(client, 0, enrol, &(struct registration){&made, 1});
+    if (status == 0)
+        *region = made;
+    else
+        region_free(made);
+    return status;
 }

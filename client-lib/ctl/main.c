@@ -31,6 +31,9 @@ static const struct verb {
      "a copy's plan; a side is a token, shared, malloc, gpu:N or a file"},
     {"calibrate", verb_calibrate, "[TOKEN]", OPTION_SIZE | OPTION_GPU | OPTION_FOLDER,
      "measure the planner's costs; the network's with the token's region, which is overwritten"},
+    {"cp", verb_cp, "SRC DST",
+     OPTION_SIZE | OPTION_SRC_OFFSET | OPTION_DST_OFFSET | OPTION_DURABLE | OPTION_PRIORITY,
+     "copy between files and tokens"},
     {"ping", verb_ping, "HOST:PORT", OPTION_COUNT, "a round trip from this node's daemon to another"},
     {"keygen", verb_keygen, "FILE", 0, "write a new cluster key, mode 0600"},
     {"bench", verb_bench, "[TOKEN]", OPTION_SERVE | OPTION_GPU | OPTION_SIZE | MEASURING_OPTIONS,
@@ -55,6 +58,12 @@ static void print_help(void)
          "  --folder PATH         also measure a temporary file there\n"
          "  --gpu N               the GPU to measure (default 0, if there is one)\n"
          "  --size SIZE           of the large copies (default 32M)\n"
+         "\nOptions of cp:\n"
+         "  --size SIZE           default: all of the source from its offset on\n"
+         "  --src-offset SIZE     where to start reading\n"
+         "  --dst-offset SIZE     where to start writing; the rest of a file is then kept\n"
+         "  --durable             succeed only once the bytes are on stable storage\n"
+         "  --priority NAME       bulk, normal (the default) or urgent\n"
          "\nOptions of ping:\n"
          "  --count N             how many round trips (default 1)\n"
          "\nOptions of bench:\n"
@@ -78,6 +87,8 @@ static int check_usage(const struct verb *verb, const struct options *options, s
         return failure_set(failure, CAUSE_INVALID, "one argument too many: '%.60s'", options->second_operand);
     if (!(takes_two ? options->second_operand : options->operand) && *verb->operand && *verb->operand != '[')
         return failure_set(failure, CAUSE_INVALID, "%s needs %s", verb->name, verb->operand);
+    if (options->size && options->size < sizeof(uint64_t) && verb->run != verb_cp)
+        return failure_set(failure, CAUSE_INVALID, "--size takes 8 bytes to 1 TiB for %s", verb->name);
     if ((options->given & OPTION_SERVE) && (options->operand || (options->given & MEASURING_OPTIONS)))
         return failure_set(
             failure, CAUSE_INVALID,

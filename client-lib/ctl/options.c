@@ -28,6 +28,10 @@ static const struct option table[] = {
     {"dst-piece", required_argument, NULL, OPTION_DST_PIECE},
     {"dot", no_argument, NULL, OPTION_DOT},
     {"folder", required_argument, NULL, OPTION_FOLDER},
+    {"durable", no_argument, NULL, OPTION_DURABLE},
+    {"src-offset", required_argument, NULL, OPTION_SRC_OFFSET},
+    {"dst-offset", required_argument, NULL, OPTION_DST_OFFSET},
+    {"priority", required_argument, NULL, OPTION_PRIORITY},
     {0},
 };
 
@@ -61,6 +65,16 @@ static bool parse_channel(const char *text, unsigned *channel)
     return !strcasecmp(text, channel_name(*channel));
 }
 
+static bool parse_priority(const char *text, int *priority)
+{
+    for (int known = 0; known < PRIORITY_COUNT; known++) {
+        *priority = known - PRIORITY_NORMAL;
+        if (!strcasecmp(text, priority_name(known)))
+            return true;
+    }
+    return false;
+}
+
 /* Returns NULL, or what the option wants instead. */
 static const char *take_value(struct options *options, int option, const char *text)
 {
@@ -71,9 +85,9 @@ static const char *take_value(struct options *options, int option, const char *t
         return parse_integer(text, 0, DEVICE_MAX, &options->device) ? NULL
                                                                     : "a CUDA device ordinal, such as 0";
     case OPTION_SIZE:
-        return parse_size(text, sizeof(uint64_t), MIB * MIB, &options->size)
+        return parse_size(text, 1, MIB * MIB, &options->size)
                    ? NULL
-                   : "8 bytes to 1 TiB, such as 4096, 64M or 1.5GiB";
+                   : "1 byte to 1 TiB, such as 4096, 64M or 1.5GiB";
     case OPTION_SECONDS:
         return parse_seconds(text, &options->seconds) ? NULL : "a time of up to a day, such as 2 or 0.5";
     case OPTION_CHANNEL:
@@ -84,6 +98,14 @@ static const char *take_value(struct options *options, int option, const char *t
                           option == OPTION_SRC_PIECE ? &options->src_piece : &options->dst_piece)
                    ? NULL
                    : "1 byte to 1 GiB, such as 256 or 16K";
+    case OPTION_SRC_OFFSET:
+    case OPTION_DST_OFFSET:
+        return parse_size(text, 0, KIB * MIB * MIB,
+                          option == OPTION_SRC_OFFSET ? &options->src_offset : &options->dst_offset)
+                   ? NULL
+                   : "0 to 1024 TiB, such as 4096 or 64M";
+    case OPTION_PRIORITY:
+        return parse_priority(text, &options->priority) ? NULL : "bulk, normal or urgent";
     case OPTION_FOLDER:
         options->folder = text;
         return *text ? NULL : "a folder's path";

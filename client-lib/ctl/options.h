@@ -18,6 +18,10 @@ enum {
     OPTION_DST_PIECE = 1 << 15,
     OPTION_DOT = 1 << 16,
     OPTION_FOLDER = 1 << 17,
+    OPTION_DURABLE = 1 << 18,
+    OPTION_SRC_OFFSET = 1 << 19,
+    OPTION_DST_OFFSET = 1 << 20,
+    OPTION_PRIORITY = 1 << 21,
 };
 
 struct options {
@@ -29,6 +33,8 @@ struct options {
     int count;
     int device;
     uint64_t size; /* 0 if not given */
+    uint64_t src_offset, dst_offset;
+    int priority; /* GPURDMA_PRIORITY_* */
     double seconds;
     unsigned channel;              /* CHANNEL_*, or 0 for any */
     uint64_t src_piece, dst_piece; /* 0 if not given */

@@ -12,6 +12,7 @@ int verb_trace(const struct options *options, struct failure *failure);
 int verb_ping(const struct options *options, struct failure *failure);
 int verb_keygen(const struct options *options, struct failure *failure);
 int verb_bench(const struct options *options, struct failure *failure);
+int verb_cp(const struct options *options, struct failure *failure);
 int verb_transfers(const struct options *options, struct failure *failure);
 int verb_topology(const struct options *options, struct failure *failure);
 int verb_explain(const struct options *options, struct failure *failure);

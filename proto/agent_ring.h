@@ -2,7 +2,7 @@
  * two rings carry their numbers, and cannot fill.
  *
  * The daemon fills a free job, puts its number in submissions[], exchanges posted (seq_cst) and, if
- * agent_asleep is set, clears it and wakes the futex on posted. The agent sets the job's cause, puts its
+ * agent_asleep is set, clears it and wakes the futex on posted. The agent sets the job's answer, puts its
  * number in completions[], exchanges done (seq_cst) and, if daemon_asleep is set, clears it and writes to the
  * doorbell. The daemon zeroes the counters for each new agent. */
 #pragma once
@@ -11,8 +11,8 @@
 
 #include "proto/layout/layout.h"
 
-#define AGENT_VERSION 1U /* covers this file and agent.proto */
-#define AGENT_VERSION_OLDEST 1U
+#define AGENT_VERSION 2U /* covers this file and agent.proto */
+#define AGENT_VERSION_OLDEST 2U
 #define AGENT_JOBS 256U
 
 /* What the agent inherits: the socket, and the lifeline's write end, which it only holds. */
@@ -30,9 +30,9 @@ struct agent_side {
 struct agent_job {
     alignas(64) struct agent_side dst, src;
     uint32_t size;
-    uint32_t priority;
-    uint32_t cause; /* the answer */
-    uint32_t reserved;
+    uint8_t priority;
+    bool pack_dst, pack_src; /* a kernel is to scatter or gather that side's pieces */
+    uint32_t cause, kernels; /* the answer, and how many launches it took */
     uint64_t
         extents[2 * (EXTENT_BYTES_MAX / sizeof(uint64_t))]; /* encoded: dst's, and right after it src's */
 };

@@ -41,6 +41,7 @@ static void complete(struct copier *copier, struct list *ended)
         if (copy->result)
             log_failure(copier, copy->result);
         ring->jobs[number].cause = copy->result ? CAUSE_GPU_FAILED : CAUSE_NONE;
+        ring->jobs[number].kernels = copy->kernels;
         ring->completions[done++ % AGENT_JOBS] = number;
     }
     __atomic_exchange_n(&ring->done, done, __ATOMIC_SEQ_CST);
@@ -117,8 +118,13 @@ static void dispatch(struct copier *copier, const struct agent_job *job, struct 
     /* To or from the host, a chunk that ends early lets the next stage begin. */
     copy->mergeable = direction == GPU_TO_GPU;
     if (direction == GPU_TO_GPU && src != dst)
-        copy->source_context = copier->gpus->all[src].context;
+        copy->source_lane = &copier->gpus->all[src].lanes[direction][job->priority];
+    copy->host_side = src < 0 ? &copy->src : dst < 0 ? &copy->dst : NULL;
     struct lane *lane = &gpu->lanes[direction][job->priority];
+    if ((job->pack_dst && copy->dst.cursor.layout) || (job->pack_src && copy->src.cursor.layout)) {
+        exit_if_ruined(lane->cuda->cuCtxSetCurrent(lane->context));
+        copy->by_kernel = packer_accepts(lane, copy);
+    }
     if (list_empty(&lane->link))
         list_append(job->priority == PRIORITY_URGENT ? copier->lanes.next : &copier->lanes, &lane->link);
     list_append(&lane->waiting, &copy->link);

@@ -91,6 +91,17 @@ static CUresult open_lanes(const struct cuda_driver *cuda, struct gpu *gpu)
     return result;
 }
 
+static void open_packer(struct gpu *gpu)
+{
+    const char *problem =
+        packer_open(&gpu->packer, (struct lane *)gpu->lanes, (size_t)DIRECTION_COUNT * PRIORITY_COUNT);
+    if (problem)
+        fprintf(stderr,
+                "gpurdma-agent: no kernels on %s (%s), so small pieces are copied one by one, which is slow; "
+                "build with an nvcc that is no newer than the driver, and leave 64 MiB of the GPU free\n",
+                gpu->uuid_text, problem);
+}
+
 int gpu_open(const struct gpus *gpus, struct gpu *gpu, struct failure *failure)
 {
     const struct cuda_driver *cuda = gpus->cuda;
@@ -105,6 +116,7 @@ int gpu_open(const struct gpus *gpus, struct gpu *gpu, struct failure *failure)
                            result == CUDA_ERROR_OUT_OF_MEMORY
                                ? "leave about 600 MiB of the GPU's memory free"
                                : "check that nvidia-smi shows the compute mode Default");
+    open_packer(gpu);
     for (int i = 0; i < gpus->count; i++) {
         if (gpus->all[i].open) {
             reach(gpus, gpu, &gpus->all[i]);

@@ -14,6 +14,7 @@ struct gpu {
     bool open; /* from then on the rest is there, and the lanes are the copier's */
     CUcontext context;
     struct lane lanes[DIRECTION_COUNT][PRIORITY_COUNT];
+    struct packer packer;
 };
 
 struct gpus {
@@ -24,6 +25,7 @@ struct gpus {
 
 int gpus_discover(struct gpus *gpus, struct failure *failure);
 struct gpu *gpus_find(const struct gpus *gpus, ProtobufCBinaryData uuid, struct failure *failure);
-/* Makes the context and the lanes, and lets it and the open GPUs reach each other. One thread at a time. */
+/* Makes the context and the lanes, loads the kernels, and lets it and the open GPUs reach each other. One
+ * thread at a time. */
 int gpu_open(const struct gpus *gpus, struct gpu *gpu, struct failure *failure);
 bool gpu_can_reach(const struct gpus *gpus, const struct gpu *gpu, const struct gpu *peer);

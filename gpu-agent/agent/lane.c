@@ -4,6 +4,7 @@
 #define PIECES_ON_STREAM 768U
 /* Within a GPU, 16 MiB take little longer than the gap between two copies. */
 #define MERGED_BYTES_MAX (64 * MIB)
+#define STEP_PIECES 8U /* the most that packer_queue puts on the stream */
 
 CUresult lane_open(struct lane *lane, const struct cuda_driver *cuda, CUcontext context, int priority)
 {
@@ -40,8 +41,8 @@ static bool can_merge(const struct pieces *pieces, const struct copy *first, con
 
 static CUresult queue_pieces(const struct lane *lane, struct pieces *pieces, const struct copy *copy)
 {
-    if (copy->source_context)
-        return pieces_queue_between_gpus(lane->cuda, pieces, copy->context, copy->source_context,
+    if (copy->source_lane)
+        return pieces_queue_between_gpus(lane->cuda, pieces, copy->context, copy->source_lane->context,
                                          lane->stream);
     return pieces_queue(lane->cuda, pieces, lane->stream);
 }
@@ -52,29 +53,49 @@ static void leave_waiting(struct copy *copy, struct list *to)
     list_append(to, &copy->link);
 }
 
-/* A copy that fails also ends at its mark, since some of its pieces may be running. */
-static CUresult queue_next(struct lane *lane)
+/* Both move the copies that they have queued to the end, or that have failed, to the list. */
+static CUresult queue_by_engine(struct lane *lane, struct mark *mark, struct list *finished)
 {
     struct copy *first = list_first(&lane->waiting, struct copy, link), *copy;
     struct pieces pieces;
-    struct list merged;
-    list_init(&merged);
     pieces_take(&pieces, &first->dst, &first->src);
     if (!first->dst.cursor.left)
-        leave_waiting(first, &merged);
-    while (!list_empty(&merged) && (copy = list_first(&lane->waiting, struct copy, link)) &&
+        leave_waiting(first, finished);
+    while (!list_empty(finished) && (copy = list_first(&lane->waiting, struct copy, link)) &&
            can_merge(&pieces, first, copy)) {
         pieces.sizes[0] += copy->dst.cursor.left;
-        leave_waiting(copy, &merged);
+        leave_waiting(copy, finished);
     }
     CUresult result = queue_pieces(lane, &pieces, first);
-    if (result && list_empty(&merged))
-        leave_waiting(first, &merged);
-
-    struct mark *mark = &lane->marks[lane->marks_set++ % LANE_MARKS];
+    if (result && list_empty(finished))
+        leave_waiting(first, finished);
     mark->pieces = pieces.count;
-    lane->pieces += pieces.count;
-    for (mark->ends = 0; (copy = list_pop(&merged, struct copy, link)); mark->ends++) {
+    return result;
+}
+
+static CUresult queue_by_kernel(struct lane *lane, struct mark *mark, struct list *finished)
+{
+    CUresult result = packer_queue(lane);
+    struct copy *copy;
+    while ((copy = list_first(&lane->waiting, struct copy, link)) && !copy->dst.cursor.left)
+        leave_waiting(copy, finished);
+    if (result && copy && copy->begun)
+        leave_waiting(copy, finished);
+    mark->pieces = STEP_PIECES;
+    return result;
+}
+
+/* A copy that fails also ends at its mark, since some of its pieces may be running. */
+static CUresult queue_next(struct lane *lane)
+{
+    struct copy *copy = list_first(&lane->waiting, struct copy, link);
+    struct mark *mark = &lane->marks[lane->marks_set++ % LANE_MARKS];
+    struct list finished;
+    list_init(&finished);
+    mark->ends_step = copy->by_kernel;
+    CUresult result = (copy->by_kernel ? queue_by_kernel : queue_by_engine)(lane, mark, &finished);
+    lane->pieces += mark->pieces;
+    for (mark->ends = 0; (copy = list_pop(&finished, struct copy, link)); mark->ends++) {
         copy->result = result;
         list_append(&lane->queued, &copy->link);
     }
@@ -89,6 +110,7 @@ static CUresult pass_marks(struct lane *lane, struct list *ended)
         if (result)
             return result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result;
         lane->pieces -= mark->pieces;
+        lane->workspace.steps_ended += mark->ends_step;
         for (unsigned i = 0; i < mark->ends; i++)
             list_append(ended, &list_pop(&lane->queued, struct copy, link)->link);
     }
@@ -97,6 +119,8 @@ static CUresult pass_marks(struct lane *lane, struct list *ended)
 
 static bool has_room(const struct lane *lane)
 {
+    if (list_first(&lane->waiting, struct copy, link)->by_kernel && !workspace_has_room(&lane->workspace))
+        return false;
     return lane->marks_set - lane->marks_passed < LANE_MARKS && lane->pieces + PIECES_MAX <= PIECES_ON_STREAM;
 }
 

@@ -1,7 +1,7 @@
 /* A stream, and the copies that run on it in order. */
 #pragma once
 
-#include "gpu-agent/pieces.h"
+#include "gpu-agent/agent/packer.h"
 #include "proto/list.h"
 
 #define LANE_MARKS 32U
@@ -9,9 +9,12 @@
 struct copy {
     struct list link;
     struct copy_side dst, src;
-    CUcontext context;        /* the GPU's; between two, the destination's */
-    CUcontext source_context; /* between two GPUs, else NULL */
-    bool mergeable;           /* it may end together with its neighbours */
+    struct copy_side *host_side;    /* one of the two, or NULL */
+    CUcontext context;              /* the GPU's; between two, the destination's */
+    const struct lane *source_lane; /* between two GPUs, the source's; else NULL */
+    bool mergeable;                 /* it may end together with its neighbours */
+    bool by_kernel, begun;
+    unsigned kernels; /* launched for it */
     CUresult result;
 };
 
@@ -19,7 +22,8 @@ struct copy {
 struct mark {
     CUevent event;
     unsigned pieces;
-    unsigned ends; /* how many copies have ended by then */
+    unsigned ends;  /* how many copies have ended by then */
+    bool ends_step; /* of the workspace */
 };
 
 struct lane {
@@ -31,6 +35,7 @@ struct lane {
     struct mark marks[LANE_MARKS];
     unsigned marks_set, marks_passed;
     unsigned pieces; /* on the stream */
+    struct workspace workspace;
 };
 
 /* In the context, which is current. */

@@ -193,8 +193,8 @@ int mappings_open_gpu(struct mappings *mappings, const Agt__OpenGpu *export, con
 
 static void pin(const struct cuda_driver *cuda, struct mapping *mapping, struct failure *failure)
 {
-    CUresult result =
-        cuda->cuMemHostRegister((void *)mapping->base, mapping->size, CU_MEMHOSTREGISTER_PORTABLE);
+    CUresult result = cuda->cuMemHostRegister((void *)mapping->base, mapping->size,
+                                              CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
     mapping->kind = result ? MAPPING_UNPINNED : MAPPING_PINNED;
     if (result)
         failure_set(

@@ -5,6 +5,7 @@
 
 #include <limits.h>
 
+#include "daemon/base/fair_queue.h"
 #include "daemon/channels/gpu/gpu.h"
 #include "proto/agent.pb-c.h"
 #include "proto/agent_ring.h"
@@ -65,7 +66,7 @@ struct agent_jobs {
     uint32_t posted, done;
     struct op *ops[AGENT_JOBS];
     uint32_t spare[AGENT_JOBS], spare_count;
-    struct list backlog[PRIORITY_COUNT]; /* ops beyond the ring; the engine bounds how many there are */
+    struct fair_queue backlog; /* ops beyond the ring; the engine bounds how many there are */
 };
 
 enum agent_state { AGENT_STOPPED, AGENT_STARTING, AGENT_RUNNING, AGENT_ENDING };

@@ -49,6 +49,8 @@ static void post(struct node *node, struct agent_jobs *jobs, struct op *op)
     job->src = describe_side(&op->src, op->size, job->extents + job->dst.extent_bytes / sizeof(uint64_t));
     job->size = op->size;
     job->priority = op->priority;
+    job->pack_dst = op->pack_dst;
+    job->pack_src = op->pack_src;
     jobs->ops[number] = op;
     jobs->ring->submissions[jobs->posted++ % AGENT_JOBS] = number;
     engine_defer(node, &jobs->publish);
@@ -65,7 +67,7 @@ static void start(struct node *node, struct op *op)
     else if (jobs->spare_count)
         post(node, jobs, op);
     else
-        list_append(&jobs->backlog[op->priority], &op->link);
+        fair_queue_push(&jobs->backlog, op->priority, &op->link);
 }
 
 const struct channel gpu_channel = {CHANNEL_GPU, start};
@@ -75,8 +77,10 @@ static void finish(struct node *node, struct agent_jobs *jobs, uint32_t number, 
     struct op *op = jobs->ops[number];
     if (!op)
         return;
-    if (!cause)
+    if (!cause) {
         node->counters.gpu_bytes += op->size;
+        node->counters.gpu_kernels += jobs->ring->jobs[number].kernels;
+    }
     jobs->ops[number] = NULL;
     jobs->spare[jobs->spare_count++] = number;
     op_finish(node, op, cause);
@@ -99,9 +103,8 @@ static bool poll_ring(struct poller *poller)
     struct node *node = agent_of(jobs)->node;
     if (!collect(node, jobs))
         return false;
-    for (int priority = PRIORITY_COUNT - 1; priority >= 0; priority--)
-        while (jobs->spare_count && !list_empty(&jobs->backlog[priority]))
-            post(node, jobs, list_pop(&jobs->backlog[priority], struct op, link));
+    while (jobs->spare_count && !fair_queue_is_empty(&jobs->backlog))
+        post(node, jobs, fair_queue_pop(&jobs->backlog, struct op, link));
     return true;
 }
 
@@ -128,8 +131,7 @@ void jobs_init(struct agent *agent)
     jobs->doorbell = (struct watch){-1, doorbell_rang};
     poller_init(&jobs->poller, poll_ring, arm);
     task_init(&jobs->publish, publish);
-    for (size_t i = 0; i < PRIORITY_COUNT; i++)
-        list_init(&jobs->backlog[i]);
+    fair_queue_init(&jobs->backlog);
     for (uint32_t number = AGENT_JOBS; number > 0; number--)
         jobs->spare[jobs->spare_count++] = number - 1;
 }
@@ -159,9 +161,8 @@ void jobs_lose(struct agent *agent)
     collect(agent->node, jobs);
     for (uint32_t number = 0; number < AGENT_JOBS; number++)
         finish(agent->node, jobs, number, CAUSE_GPU_FAILED);
-    for (size_t i = 0; i < PRIORITY_COUNT; i++)
-        for (struct op *op; (op = list_pop(&jobs->backlog[i], struct op, link));)
-            op_finish(agent->node, op, CAUSE_GPU_FAILED);
+    for (struct op *op; (op = fair_queue_pop(&jobs->backlog, struct op, link));)
+        op_finish(agent->node, op, CAUSE_GPU_FAILED);
     jobs->posted = jobs->done = jobs->ring->posted = jobs->ring->done = 0;
 }
 

@@ -4,7 +4,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* How much of a synchronous copy from pageable memory may still be on its way when the call returns. */
 #define STAGED_TAIL ((size_t)64 << 10)
@@ -23,13 +22,6 @@ struct copy {
     unsigned char value;
     char staged[];
 };
-
-static bool should_fault(void)
-{
-    static long copies;
-    return ++copies == settings()->fault_after ||
-           (settings()->fault_file && unlink(settings()->fault_file) == 0);
-}
 
 static bool may_use_sms(const struct copy *copy)
 {

@@ -2,6 +2,7 @@
 
 #include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define STREAM_MAGIC 0x4d41455254534443ULL
 
@@ -23,6 +24,13 @@ CUresult point_wait(struct point point)
     while (!point_is_reached(point))
         pthread_cond_wait(&process.progress, &process.lock);
     return process.fault;
+}
+
+bool should_fault(void)
+{
+    static long count;
+    return ++count == settings()->fault_after ||
+           (settings()->fault_file && unlink(settings()->fault_file) == 0);
 }
 
 static struct point end_of(CUstream stream)

@@ -35,6 +35,8 @@ struct point stream_submit(CUstream stream, struct work *work);
 struct point stream_submit_wait(CUstream stream, struct point point);
 bool point_is_reached(struct point point);
 CUresult point_wait(struct point point);
+/* Whether the switches ask that this copy, memset or kernel fault. */
+bool should_fault(void);
 void context_drain(CUcontext context);
 void context_destroy_streams(CUcontext context);
 

@@ -104,6 +104,10 @@ static const struct symbol {
     SYMBOL(cuEventSynchronize, 2000, LATEST),
     SYMBOL(cuLaunchHostFunc, 10000, LATEST),
     SYMBOL(cuFlushGPUDirectRDMAWrites, 11030, LATEST),
+    SYMBOL(cuModuleLoadData, 2000, LATEST),
+    SYMBOL(cuModuleUnload, 2000, LATEST),
+    SYMBOL(cuModuleGetFunction, 2000, LATEST),
+    SYMBOL(cuLaunchKernel, 4000, LATEST),
 #if CUDA_VERSION >= 12010
     SYMBOL(cuCtxSetFlags, 12010, LATEST),
 #endif

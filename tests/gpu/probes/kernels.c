@@ -51,7 +51,10 @@ const struct kernels *kernels(void)
         return NULL;
     if (!loaded.spin) {
         CUmodule module;
-        MUST(cuModuleLoadData(&module, ptx));
+        CUresult loading = cuda->cuModuleLoadData(&module, ptx);
+        if (loading == CUDA_ERROR_JIT_COMPILER_NOT_FOUND)
+            return NULL;
+        must(loading, "cuModuleLoadData");
         MUST(cuModuleGetFunction(&loaded.spin, module, "spin"));
         MUST(cuModuleGetFunction(&loaded.echo, module, "echo"));
         MUST(cuModuleGetFunction(&loaded.fault, module, "fault"));

@@ -183,6 +183,7 @@ static void choose_chunk(const struct costs *costs, const struct plan_query *que
         query->chunk_bytes ? MIN(query->chunk_bytes, middle->chunk_max) : middle->chunk_preferred;
     best->plan.chunk_bytes = fit_slots(query, &best->plan, largest);
     plan_estimate(costs, query, &best->plan, &best->estimate);
+    best->least_ns = best->estimate.ns;
     if (query->chunk_bytes)
         return;
     struct candidate trial = *best;
@@ -190,6 +191,7 @@ static void choose_chunk(const struct costs *costs, const struct plan_query *que
         if (trial.plan.chunk_bytes >= query->size)
             continue;
         plan_estimate(costs, query, &trial.plan, &trial.estimate);
+        best->least_ns = trial.least_ns = MIN(best->least_ns, trial.estimate.ns);
         if (trial.estimate.ns < best->estimate.ns * (1 - SMALLER_CHUNK_GAIN))
             *best = trial;
     }
@@ -199,7 +201,7 @@ static void choose_chunk(const struct costs *costs, const struct plan_query *que
 static size_t insert(struct candidate *candidates, size_t count, const struct candidate *candidate)
 {
     size_t at = count;
-    for (; at > 0 && candidates[at - 1].estimate.ns > candidate->estimate.ns; at--)
+    for (; at > 0 && candidates[at - 1].least_ns > candidate->least_ns; at--)
         if (at < CANDIDATES_MAX)
             candidates[at] = candidates[at - 1];
     if (at < CANDIDATES_MAX)

@@ -10,6 +10,7 @@
 struct candidate {
     struct plan plan;
     struct estimate estimate;
+    double least_ns; /* at any chunk size; paths are ranked by this */
 };
 
 /* The ways to memory that a channel reads and writes. */

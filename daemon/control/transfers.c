@@ -1,7 +1,7 @@
 /* The report of the transfers that are running. */
 #include "daemon/control/call.h"
 #include "daemon/control/json.h"
-#include "daemon/engine/chunk.h"
+#include "daemon/engine/transfer.h"
 #include "daemon/peers/link.h"
 
 #define ROWS_MAX 1000 /* the report is made under the lock */
@@ -33,14 +33,6 @@ static const char *state_name(const struct transfer *transfer)
     return transfer->flow ? "queued" : "waiting";
 }
 
-static uint64_t bytes_done(const struct transfer *transfer)
-{
-    uint64_t bytes = MIN(transfer->next, transfer->missing);
-    list_for_each (struct chunk, chunk, &transfer->chunks, in_transfer)
-        bytes = MIN(bytes, chunk->position);
-    return bytes;
-}
-
 static const char *peer_address(const struct transfer *transfer)
 {
     const struct side *sides[] = {&transfer->src, &transfer->dst, &transfer->word};
@@ -56,8 +48,8 @@ static json_t *describe_transfer(const struct node *node, const struct transfer 
     return json_pack("{sI ss sI ss ss ss sI sI so so sf}", "client", (json_int_t)transfer->client->id, "job",
                      transfer->client->job, "request", (json_int_t)request->id, "kind", kind_name(transfer),
                      "priority", priority_name(request->priority), "state", state_name(transfer),
-                     "done_bytes", (json_int_t)bytes_done(transfer), "bytes", (json_int_t)request->size,
-                     "path", json_path(transfer->plan.path), "peer",
+                     "done_bytes", (json_int_t)transfer_bytes_in_place(transfer), "bytes",
+                     (json_int_t)request->size, "path", json_path(transfer->plan.path), "peer",
                      json_text_or_null(peer_address(transfer)), "age_ms",
                      (double)(node->now - transfer->started) / (double)MILLISECOND);
 }

@@ -3,7 +3,7 @@
 #include "daemon/engine/chunk.h"
 #include "daemon/engine/spread.h"
 
-static uint64_t bytes_in_place(const struct transfer *transfer)
+uint64_t transfer_bytes_in_place(const struct transfer *transfer)
 {
     uint64_t bytes = MIN(transfer->next, transfer->missing);
     list_for_each (struct chunk, chunk, &transfer->chunks, in_transfer)
@@ -52,7 +52,7 @@ static void report_batch(struct transfer *transfer, struct ring_result *result)
 
 static struct ring_result result_of(const struct transfer *transfer)
 {
-    uint64_t bytes = bytes_in_place(transfer);
+    uint64_t bytes = transfer_bytes_in_place(transfer);
     enum cause cause = final_cause(transfer, bytes);
     bool unknown = cause && (transfer->unknown || chunks_may_land(transfer) ||
                              (transfer->spread && spread_may_land(transfer)));

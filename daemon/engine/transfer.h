@@ -119,4 +119,5 @@ static inline bool transfer_has_own_source(const struct transfer *transfer)
 }
 
 /* report.c */
+uint64_t transfer_bytes_in_place(const struct transfer *transfer);
 void transfer_report(struct transfer *transfer);

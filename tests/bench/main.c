@@ -22,6 +22,9 @@ static const struct {
     {"copy", &gpu_rows},
     {"planner", &layout_rows},
     {"planner", &priority_rows},
+    {"planner", &file_rows},
+    {"planner", &choice_rows},
+    {"planner", &gpu_layout_rows},
 };
 
 struct choices {

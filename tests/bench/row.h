@@ -43,7 +43,8 @@ struct rows {
     size_t count;
 };
 
-extern const struct rows copy_rows, idle_rows, verbs_rows, gpu_rows, layout_rows, priority_rows;
+extern const struct rows copy_rows, idle_rows, verbs_rows, gpu_rows, gpu_layout_rows, layout_rows,
+    priority_rows, file_rows, choice_rows;
 
 static inline double mib_per_second(uint64_t bytes, uint64_t nanoseconds)
 {

@@ -32,7 +32,7 @@ static const char *const *environment(unsigned setting)
 {
     const char *const *large =
         WORDS("UCX_TCP_TX_SEG_SIZE=256k", "UCX_TCP_RX_SEG_SIZE=256k", "UCX_RNDV_SCHEME=put_zcopy");
-    return words_join(WORDS("UCX_TLS=tcp", "UCX_NET_DEVICES=lo"), setting ? large : NULL);
+    return words_join(WORDS("UCX_PREFIX", "UCX_TLS=tcp", "UCX_NET_DEVICES=lo"), setting ? large : NULL);
 }
 
 static void parse(const char *output, double columns[COLUMNS])
@@ -41,6 +41,8 @@ static void parse(const char *output, double columns[COLUMNS])
     if (!header)
         fail_because("ucx_perftest printed an unknown format: %s", output);
     const char *next = header + strlen(HEADER);
+    while (*next == '[' && strchr(next, '\n')) /* a warning */
+        next = strchr(next, '\n') + 1;
     for (int i = 0; i < COLUMNS; i++) {
         char *end;
         columns[i] = strtod(next, &end);

@@ -89,6 +89,7 @@ void keys_close(struct cluster_keys *keys)
 bool keys_export(SSL *ssl, struct session_secret *secret)
 {
     static const char label[] = "EXPERIMENTAL gpurdma session";
+    /* An acceptor that shows a certificate in place of the key completes the handshake, and fails here. */
     if (!SSL_session_reused(ssl) || SSL_export_keying_material(ssl, (unsigned char *)secret, sizeof(*secret),
                                                                label, strlen(label), NULL, 0, 0) != 1)
         return false;

@@ -2,10 +2,8 @@
 #include "tests/system/gpu_cases.h"
 
 #if __has_include(<cuda.h>)
-#include "proto/control.pb-c.h"
-#include "proto/message.h"
-#include "proto/ring.h"
 #include "proto/shm.h"
+#include "tests/support/raw_client.h"
 
 #define BYTES (2 * MIB)
 
@@ -33,35 +31,7 @@ static int scoped_fd(int fd)
 }
 
 /* Returns the error's text, or "". */
-static const char *exchange(int socket, Ctl__Call *call, const int *fds, size_t fd_count)
-{
-    struct message_reader reader = {0};
-    struct message message;
-    call->serial = 1;
-    must(message_send(socket, &call->base, fds, fd_count));
-    must(message_read(&reader, socket, &ctl__reply__descriptor, MIB, &message));
-    const Ctl__Reply *reply = (const Ctl__Reply *)message.body;
-    const char *error = scoped_text("%s", reply->error);
-    assert_int_equal(reply->status != 0, error[0] != '\0');
-    message_free(&message);
-    return error;
-}
-
-static int connect_bare(const struct daemon *daemon)
-{
-    int socket = scoped_fd(socket_connect(daemon->socket));
-    int fds[] = {scoped_fd(shm_create("rings", sizeof(struct rings))), scoped_fd(shm_create("arena", MIB))};
-    Ctl__Hello hello = CTL__HELLO__INIT;
-    Ctl__Call call = CTL__CALL__INIT;
-    hello.oldest_version = hello.newest_version = CONTROL_VERSION;
-    hello.rings = true;
-    call.body_case = CTL__CALL__BODY_HELLO;
-    call.hello = &hello;
-    assert_string_equal(exchange(socket, &call, fds, ARRAY_SIZE(fds)), "");
-    return socket;
-}
-
-static const char *register_claim(int socket, struct claim claim)
+static const char *register_claim(struct raw_client *raw, struct claim claim)
 {
     static uint32_t handles;
     Ctl__RegionSpec *specs[] = {&claim.spec};
@@ -78,7 +48,7 @@ static const char *register_claim(int socket, struct claim claim)
     add.regions = specs;
     call.body_case = CTL__CALL__BODY_ADD;
     call.add = &add;
-    return exchange(socket, &call, claim.fds, claim.export.n_chunks);
+    return raw_call(raw, &call, claim.fds, claim.export.n_chunks)->error;
 }
 
 static struct claim claim_new(void)
@@ -92,20 +62,20 @@ static struct claim claim_new(void)
     return claim;
 }
 
-#define EXPECT_REFUSAL(socket, truth, lie, reason)                                                           \
+#define EXPECT_REFUSAL(raw, truth, lie, reason)                                                              \
     do {                                                                                                     \
         struct claim claim = (truth);                                                                        \
         (lie);                                                                                               \
-        expect_text(register_claim(socket, claim), reason);                                                  \
+        expect_text(register_claim(raw, claim), reason);                                                     \
     } while (0)
 
-static void check_range_lies(int socket, struct claim truth)
+static void check_range_lies(struct raw_client *raw, struct claim truth)
 {
-    EXPECT_REFUSAL(socket, truth, claim.spec.size++, "leaves its GPU allocation");
-    EXPECT_REFUSAL(socket, truth, claim.export.offset = 1, "leaves its GPU allocation");
-    EXPECT_REFUSAL(socket, truth, claim.export.offset = UINT64_MAX, "leaves its GPU allocation");
-    EXPECT_REFUSAL(socket, truth, claim.uuid.bytes[0] ^= 1, "does not see GPU-");
-    EXPECT_REFUSAL(socket, truth, claim.export.uuid.len = 3, "malformed");
+    EXPECT_REFUSAL(raw, truth, claim.spec.size++, "leaves its GPU allocation");
+    EXPECT_REFUSAL(raw, truth, claim.export.offset = 1, "leaves its GPU allocation");
+    EXPECT_REFUSAL(raw, truth, claim.export.offset = UINT64_MAX, "leaves its GPU allocation");
+    EXPECT_REFUSAL(raw, truth, claim.uuid.bytes[0] ^= 1, "does not see GPU-");
+    EXPECT_REFUSAL(raw, truth, claim.export.uuid.len = 3, "malformed");
 }
 
 static void expect_same_agent(const struct daemon *daemon)
@@ -124,12 +94,12 @@ static void lies_about_a_legacy_handle(void)
     must_cuda(cuda_driver()->cuIpcGetMemHandle(&truth.handle, address));
     truth.export.ipc_handle.len = sizeof(truth.handle);
 
-    int socket = connect_bare(daemon);
-    check_range_lies(socket, truth);
-    EXPECT_REFUSAL(socket, truth, claim.handle = (CUipcMemHandle){0}, "cannot open the CUDA IPC handle");
-    EXPECT_REFUSAL(socket, truth, claim.export.ipc_handle.len = 63, "malformed");
-    assert_string_equal(register_claim(socket, truth), "");
-    check_range_lies(socket, truth); /* now against an import that is open */
+    struct raw_client *raw = raw_open(daemon);
+    check_range_lies(raw, truth);
+    EXPECT_REFUSAL(raw, truth, claim.handle = (CUipcMemHandle){0}, "cannot open the CUDA IPC handle");
+    EXPECT_REFUSAL(raw, truth, claim.export.ipc_handle.len = 63, "malformed");
+    assert_string_equal(register_claim(raw, truth), "");
+    check_range_lies(raw, truth); /* now against an import that is open */
     expect_same_agent(daemon);
 
     daemon_stop(daemon);
@@ -162,16 +132,17 @@ static void lies_about_chunks(void)
         truth.chunks[i].size = BYTES;
         truth.fds[i] = exported_chunk();
     }
-    int socket = connect_bare(daemon), other_file = scoped_fd(shm_create("no chunk", BYTES));
-    assert_string_equal(register_claim(socket, truth), "");
+    struct raw_client *raw = raw_open(daemon);
+    int other_file = scoped_fd(shm_create("no chunk", BYTES));
+    assert_string_equal(register_claim(raw, truth), "");
     unsigned descriptors = open_descriptors(daemon->pid);
 
-    check_range_lies(socket, truth);
-    EXPECT_REFUSAL(socket, truth, claim.chunks[1].size = 2 * BYTES, "cannot map the VMM chunks");
-    EXPECT_REFUSAL(socket, truth, claim.chunks[1].size = 0, "cannot map the VMM chunks");
-    EXPECT_REFUSAL(socket, truth, claim.chunks[1].size = -BYTES, "cannot map the VMM chunks");
-    EXPECT_REFUSAL(socket, truth, claim.fds[1] = other_file, "cannot map the VMM chunks");
-    EXPECT_REFUSAL(socket, truth, claim.export.ipc_handle.len = sizeof(claim.handle), "malformed");
+    check_range_lies(raw, truth);
+    EXPECT_REFUSAL(raw, truth, claim.chunks[1].size = 2 * BYTES, "cannot map the VMM chunks");
+    EXPECT_REFUSAL(raw, truth, claim.chunks[1].size = 0, "cannot map the VMM chunks");
+    EXPECT_REFUSAL(raw, truth, claim.chunks[1].size = -BYTES, "cannot map the VMM chunks");
+    EXPECT_REFUSAL(raw, truth, claim.fds[1] = other_file, "cannot map the VMM chunks");
+    EXPECT_REFUSAL(raw, truth, claim.export.ipc_handle.len = sizeof(claim.handle), "malformed");
     wait_until(open_descriptors(daemon->pid) <= descriptors);
     expect_same_agent(daemon);
 }

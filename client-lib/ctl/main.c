@@ -24,7 +24,7 @@ static const struct verb {
     {"regions", verb_regions, "", 0, "their memory, the ways to it, and why"},
     {"peers", verb_peers, "", 0, "other nodes and the connections to them"},
     {"devices", verb_devices, "", 0, "RDMA rails and GPUs"},
-    {"trace", verb_trace, "", 0, "the latest hops of copies, with their times"},
+    {"trace", verb_trace, "", 0, "the latest hops of staged copies, with their times"},
     {"ping", verb_ping, "HOST:PORT", OPTION_COUNT, "a round trip from this node's daemon to another"},
     {"keygen", verb_keygen, "FILE", 0, "write a new cluster key, mode 0600"},
     {"bench", verb_bench, "[TOKEN]", OPTION_SERVE | OPTION_GPU | OPTION_SIZE | MEASURING_OPTIONS,

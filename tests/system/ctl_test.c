@@ -203,18 +203,28 @@ static void devices_say_why_there_are_no_rails(void)
     require(json_is_array(json_at(report, "rails")) && json_is_array(json_at(report, "gpus")));
 }
 
-static void ping_makes_a_peer(void)
+static void ping_names_the_node_that_answers(void)
 {
     struct daemon *near = daemon_start(NULL), *far = daemon_start(NULL);
     const char *node = json_text_at(daemon_report(far, "status"), "node");
-    assert_string_equal(text_of(near, WORDS("peers")), "no peers\n");
     const char *text = text_of(near, WORDS("ping", far->address, "--count", "3"));
     expect_in(text, node);
     assert_int_equal(count_of(text, '\n'), 3);
     json_t *answer = json_of(near, WORDS("ping", far->address));
     assert_string_equal(json_text_at(answer, "node"), node);
     require(json_number_value(json_at(answer, "round_trip_us")) > 0);
-    expect_in(text_of(near, WORDS("peers")), far->address);
+}
+
+static void peers_appear_once_a_token_names_them(void)
+{
+    struct daemon *near = daemon_start(NULL), *far = daemon_start(NULL);
+    const char *node = json_text_at(daemon_report(far, "status"), "node");
+    assert_string_equal(text_of(near, WORDS("peers")), "no peers\n");
+    struct buffer *buffer = buffer_new(client_open(far), MEMORY_SHARED, MIB, 1);
+    buffer_attach(client_open(near), buffer, READ_WRITE);
+    const char *text = text_of(near, WORDS("peers"));
+    expect_in(text, far->address);
+    expect_in(text, "\ntcp ");
     assert_string_equal(json_text_at(json_of(near, WORDS("peers")), "peers.0.node"), node);
 }
 
@@ -365,7 +375,8 @@ int main(int argc, char **argv)
         CASE(job_labels_stay_text),
         CASE(regions_show_their_ways_in_columns),
         CASE(devices_say_why_there_are_no_rails),
-        CASE(ping_makes_a_peer),
+        CASE(ping_names_the_node_that_answers),
+        CASE(peers_appear_once_a_token_names_them),
         CASE(ping_names_what_is_wrong),
         CASE(trace_shows_the_hops_of_a_staged_copy),
         CASE(bench_measures_within_a_node),

@@ -118,6 +118,8 @@ static enum cause add_handles(struct client *client, const Ctl__Attach *attach)
         handle_find(&client->handles, number)->failure = refusal;
         added++;
     }
+    if (grant && client->restating)
+        link_allow_for_restart(grant->link);
     if (cause)
         remove_handles(client, attach->handles, added);
     else if (grant)

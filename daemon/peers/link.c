@@ -96,6 +96,13 @@ struct link *link_get(struct node *node, const struct node_id *id, const char *a
     return link;
 }
 
+void link_allow_for_restart(struct link *link)
+{
+    const struct node *node = link->node;
+    if (link->state == LINK_DOWN && !link_awaits_restart(link))
+        link->restart_until = node->started + MIN(node->options.restart_wait, node->options.peer_timeout);
+}
+
 void link_connect(struct link *link)
 {
     if (link->state != LINK_DOWN)

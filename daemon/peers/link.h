@@ -51,6 +51,8 @@ void peers_close(struct node *node);
 struct link *link_get(struct node *node, const struct node_id *id, const char *address);
 /* On any thread: if the link is down, dial. That ends in ledger_connected or in ledger_end. */
 void link_connect(struct link *link);
+/* For a link of this daemon's predecessor, which took with it any news that the peer restarts too. */
+void link_allow_for_restart(struct link *link);
 /* On any thread. Without a control connection the message is dropped; see ledger_connected. */
 void link_send(struct link *link, const Peer__Message *message);
 /* On any thread: a lane has lost its connection, or may have one again since the link is no longer fenced. */

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "tests/bench/bare_gpu.h"
 #include "tests/bench/table.h"
@@ -168,6 +169,14 @@ static void run_row(const struct row *row, const struct choices *choices)
         print_not_measured(row, "make bench GUESTS=1 runs it");
 }
 
+/* UCX spins and so suffers more from a busy machine than gpurdma does, which would flatter the ratios. */
+static void warn_if_busy(void)
+{
+    double load;
+    if (getloadavg(&load, 1) == 1 && load > (double)sysconf(_SC_NPROCESSORS_ONLN) / 2)
+        printf("The load average is %.1f; other work on this machine distorts the figures.\n", load);
+}
+
 int main(int argc, char **argv)
 {
     struct choices choices = parse_arguments(argc, argv);
@@ -179,8 +188,10 @@ int main(int argc, char **argv)
         return 2;
     }
     setvbuf(stdout, NULL, _IOLBF, 0);
-    if (!choices.list && !in_guest())
+    if (!choices.list && !in_guest()) {
+        warn_if_busy();
         print_heading();
+    }
     for (; *rows; rows++) {
         if (choices.list)
             puts((*rows)->title);

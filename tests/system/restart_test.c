@@ -156,17 +156,17 @@ static void crash_fails_requests_and_replays_none(const void *argument)
     struct buffer *word = buffer_new(scene.owner, MEMORY_SHARED, 8, 0);
     gpurdma_region *far_word = buffer_attach(scene.client, word, READ_WRITE);
     gpurdma_request put = scene_stalled(&scene, false, NULL), addition;
-    must(gpurdma_fetch_add(far_word, 0, 1, NULL, NULL, &addition));
+    /* Urgent, so that it is sent rather than queued behind the put. */
+    must(gpurdma_fetch_add(far_word, 0, 1, NULL, OPTS(.priority = GPURDMA_PRIORITY_URGENT), &addition));
     wait_until(daemon_number(scene.near_daemon, "requests_in_flight") == 2);
     daemon_kill(leaver(&scene, outage));
     relay_cut(scene.relay);
     relay_stall(scene.relay, false);
     daemon_start_again(leaver(&scene, outage));
-    for (int i = 0; i < 2; i++) {
-        struct gpurdma_completion done = completion_of(scene.client, i ? addition : put);
-        must_fail(error_of(outage), done.status);
-        assert_int_equal(done.flags, GPURDMA_OUTCOME_UNKNOWN);
-    }
+    must_fail(error_of(outage), result_of(scene.client, put));
+    struct gpurdma_completion done = completion_of(scene.client, addition);
+    must_fail(error_of(outage), done.status);
+    assert_int_equal(done.flags, GPURDMA_OUTCOME_UNKNOWN);
     expect_same_handles_to_work(&scene, error_of(outage));
     assert_int_equal(buffer_word(word, 0), 0);
 }

@@ -72,8 +72,10 @@ static bool accepts(const struct daemon *daemon)
 static void await_service(struct daemon *daemon)
 {
     daemon->pid = daemon->process->pid;
-    wait_until(accepts(daemon));
-    json_t *status = daemon_report(daemon, "status");
+    struct output output;
+    /* The socket accepts before the daemon serves, and in a guest that can outlast gpurdmactl's patience. */
+    wait_until(accepts(daemon) && (output = daemon_ctl(daemon, WORDS("--json", "status"))).status == 0);
+    json_t *status = json_parse(output.out);
     if (!daemon->options.local && !daemon->address)
         daemon->address = json_text_at(status, "listen");
 }

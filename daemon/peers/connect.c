@@ -111,6 +111,7 @@ static void on_failed(void *owner, const struct failure *failure, bool definite)
 {
     struct link *link = owner;
     struct link_control *control = link->control;
+    log_debug("%s", failure->text);
     control->dial = NULL;
     control->dial_failure = *failure;
     /* The outcome of a session's requests is unknown, and only this cause says so. */
@@ -228,8 +229,10 @@ Peer__Verdict connect_judge(struct node *node, const Peer__Hello *hello, struct 
         return PEER__VERDICT__FULL;
     if (node->stopping && !session_is(found, hello->session))
         return PEER__VERDICT__STOPPING;
-    if (is_crossed(found, hello))
+    if (is_crossed(found, hello)) {
+        log_debug("peer %s: its dial crossed ours", found->address);
         return PEER__VERDICT__CROSSED;
+    }
     *link = found;
     return PEER__VERDICT__ACCEPTED;
 }

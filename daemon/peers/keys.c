@@ -89,7 +89,6 @@ void keys_close(struct cluster_keys *keys)
 bool keys_export(SSL *ssl, struct session_secret *secret)
 {
     static const char label[] = "EXPERIMENTAL gpurdma session";
-    /* An acceptor that shows a certificate in place of the key completes the handshake, and fails here. */
     if (!SSL_session_reused(ssl) || SSL_export_keying_material(ssl, (unsigned char *)secret, sizeof(*secret),
                                                                label, strlen(label), NULL, 0, 0) != 1)
         return false;
@@ -103,5 +102,5 @@ bool keys_mismatch(unsigned long error)
     int reason = ERR_GET_REASON(error);
     return ERR_GET_LIB(error) == ERR_LIB_SSL &&
            (reason == SSL_R_BINDER_DOES_NOT_VERIFY || reason == SSL_R_SSLV3_ALERT_ILLEGAL_PARAMETER ||
-            reason == SSL_R_TLSV1_ALERT_DECRYPT_ERROR);
+            reason == SSL_R_TLSV1_ALERT_DECRYPT_ERROR || reason == SSL_R_CERTIFICATE_VERIFY_FAILED);
 }

@@ -10,21 +10,26 @@
 struct nodes {
     struct daemon *near, *far;
     gpurdma_client *requester, *owner;
+    json_t *near_before, *far_before; /* their counters when the case began; NULL for zeros */
 };
+
+/* Starting daemons is slow in a guest, so the cases that leave them unharmed share these. */
+static struct daemon *common_near, *common_far;
 
 /* An emulated machine can stand still for seconds, which must not pass for a lost peer. */
 static struct daemon *start_daemon(const char *const *environment, const char *const *launcher)
 {
-    return daemon_start(&(struct daemon_options){.verbs = true,
-                                                 .arguments = WORDS("--peer-timeout", "40000"),
-                                                 .environment = environment,
-                                                 .launcher = launcher});
+    return daemon_start(&(struct daemon_options){
+        .verbs = true,
+        .arguments = WORDS("--peer-timeout", "40000", "--restart-wait", "40000", "--staging-bytes", "16M"),
+        .environment = environment,
+        .launcher = launcher});
 }
 
 static struct nodes join(struct daemon *near, struct daemon *far)
 {
     gpurdma_client *requester = client_open(near);
-    return (struct nodes){near, far, requester, client_open(far)};
+    return (struct nodes){near, far, requester, .owner = client_open(far)};
 }
 
 static struct nodes start_nodes(const char *const *environment)
@@ -44,6 +49,24 @@ static json_t *counters_of(const struct daemon *daemon)
     return json_at(daemon_report(daemon, "status"), "counters");
 }
 
+static struct nodes common_nodes(void)
+{
+    struct nodes nodes = join(common_near, common_far);
+    nodes.near_before = counters_of(common_near);
+    nodes.far_before = counters_of(common_far);
+    return nodes;
+}
+
+/* What the daemon has counted since then. */
+static json_t *counted_since(const struct daemon *daemon, json_t *before)
+{
+    json_t *counters = counters_of(daemon), *value;
+    const char *name;
+    json_object_foreach(before, name, value)
+        json_integer_set(json_at(counters, name), json_number_at(counters, name) - json_integer_value(value));
+    return counters;
+}
+
 static void expect_count(json_t *counters, const char *name, uint64_t expected)
 {
     uint64_t found = json_number_at(counters, name);
@@ -51,20 +74,20 @@ static void expect_count(json_t *counters, const char *name, uint64_t expected)
         fail_because("%s is %lu, not %lu", name, found, expected);
 }
 
-/* Every payload byte of near is counted once, so none is left to have gone another way. */
-static void expect_only_verbs(const struct nodes *nodes, uint64_t written, uint64_t read)
+/* So many bytes went each way by verbs, and none by TCP. Returns the requester's counts. */
+static json_t *expect_only_verbs(const struct nodes *nodes, uint64_t bytes)
 {
-    json_t *counters = counters_of(nodes->near);
-    expect_count(counters, "verbs_bytes_written", written);
-    expect_count(counters, "verbs_bytes_read", read);
-    expect_count(counters, "tcp_bytes_sent", 0);
-    expect_count(counters, "tcp_bytes_received", 0);
+    json_t *counts = counted_since(nodes->near, nodes->near_before);
+    expect_count(counts, "verbs_bytes_written", bytes);
+    expect_count(counts, "verbs_bytes_read", bytes);
+    expect_count(counts, "tcp_bytes_sent", 0);
+    expect_count(counts, "tcp_bytes_received", 0);
+    return counts;
 }
 
-static void expect_nothing_staged(const struct nodes *nodes)
+static uint64_t staged_by_owner(const struct nodes *nodes)
 {
-    expect_count(counters_of(nodes->near), "staged_bytes", 0);
-    expect_count(counters_of(nodes->far), "staged_bytes", 0);
+    return json_number_at(counted_since(nodes->far, nodes->far_before), "staged_bytes");
 }
 
 static uint64_t copy_all_ways(const struct nodes *nodes, enum memory near, enum memory far, size_t size,
@@ -100,62 +123,53 @@ static void stop_nodes(const struct nodes *nodes)
 
 static void the_rail_is_reported(void)
 {
-    json_t *report = daemon_report(start_daemon(WORDS("VERBS_SHIM_MAX_MSG=65536"), NULL), "devices");
+    json_t *report = daemon_report(common_near, "devices");
     assert_int_equal(json_array_size(json_at(report, "rails")), 1);
     assert_string_equal(json_text_at(report, "rails.0.name"), "rxe0");
     assert_string_equal(json_text_at(report, "rails.0.transport"), "roce");
     assert_string_equal(json_text_at(report, "rails.0.state"), "active");
     assert_int_equal(json_number_at(report, "rails.0.mtu"), 4096);
-    assert_int_equal(json_number_at(report, "rails.0.max_message_bytes"), 65536);
     require(strstr(json_text_at(report, "rails.0.addresses.0"), scoped_text("%s:", getenv("GUEST_ADDR0"))));
     require(json_is_null(json_at(report, "rail_note")));
 }
 
 static void shared_memory_goes_straight_to_the_nic(void)
 {
-    const char *file = scratch_path("counters");
-    struct nodes nodes = start_nodes(WORDS(scoped_text("VERBS_SHIM_COUNTERS=%s", file)));
+    struct nodes nodes = common_nodes();
     uint64_t moved = copy_all_ways(&nodes, MEMORY_SHARED, MEMORY_SHARED, 4 * MIB + 8191, one_hop);
-    expect_only_verbs(&nodes, moved, moved);
-    expect_nothing_staged(&nodes);
-    require(daemon_counter(nodes.near, "verbs_inline") > 0);
-    stop_nodes(&nodes);
-    require(shim_total(file, "writes") > 0);
-    require(shim_total(file, "writes_without_read") == 0);
+    json_t *counts = expect_only_verbs(&nodes, moved);
+    expect_count(counts, "staged_bytes", 0);
+    require(staged_by_owner(&nodes) == 0);
+    require(json_number_at(counts, "verbs_inline") > 0);
 }
 
 static void staged_memory_goes_by_verbs(void)
 {
-    struct nodes nodes = start_nodes(NULL);
-    struct matrix staged = {.uses = GPURDMA_CHANNEL_STAGED};
-    uint64_t moved = copy_all_ways(&nodes, MEMORY_MALLOC, MEMORY_MALLOC, SIZE, staged);
-    moved += copy_all_ways(&nodes, MEMORY_SHARED, MEMORY_MALLOC, 300 * KIB, (struct matrix){0});
-    expect_only_verbs(&nodes, moved, moved);
+    struct nodes nodes = common_nodes();
+    struct matrix staged = {.put_path = "staged verbs staged", .get_path = "staged verbs staged"};
+    expect_only_verbs(&nodes, copy_all_ways(&nodes, MEMORY_MALLOC, MEMORY_MALLOC, SIZE, staged));
 }
 
 static void gpu_to_gpu_direct(void)
 {
     need_gpu();
-    const char *file = scratch_path("counters");
-    struct nodes nodes = start_nodes(WORDS(scoped_text("VERBS_SHIM_COUNTERS=%s", file)));
+    struct nodes nodes = common_nodes();
     uint64_t moved = copy_all_ways(&nodes, MEMORY_GPU, MEMORY_GPU, SIZE, one_hop);
     moved += copy_all_ways(&nodes, MEMORY_GPU_INTERIOR, MEMORY_GPU_INTERIOR, 300 * KIB, one_hop);
-    expect_only_verbs(&nodes, moved, moved);
-    expect_nothing_staged(&nodes);
-    expect_count(counters_of(nodes.near), "verbs_inline", 0);
-    stop_nodes(&nodes);
-    require(shim_total(file, "reads") > 0);
-    require(shim_total(file, "completions_before_flush") == 0);
+    json_t *counts = expect_only_verbs(&nodes, moved);
+    expect_count(counts, "staged_bytes", 0);
+    require(staged_by_owner(&nodes) == 0);
+    expect_count(counts, "verbs_inline", 0);
 }
 
-static void gpu_to_gpu_pipelined(void)
+static void gpu_to_gpu_pipelined_on_request(void)
 {
     need_gpu();
-    struct nodes nodes = start_nodes(NULL);
+    struct nodes nodes = common_nodes();
     struct matrix matrix = {.opts = PIPELINED, .uses = GPURDMA_CHANNEL_GPU};
-    uint64_t moved = copy_all_ways(&nodes, MEMORY_GPU, MEMORY_GPU, SIZE, matrix);
-    expect_only_verbs(&nodes, moved, moved);
-    require(daemon_counter(nodes.near, "staged_bytes") >= moved);
+    uint64_t moved = copy_all_ways(&nodes, MEMORY_GPU, MEMORY_GPU, MIB + 8191, matrix);
+    json_t *counts = expect_only_verbs(&nodes, moved);
+    require(json_number_at(counts, "staged_bytes") + staged_by_owner(&nodes) >= 2 * moved);
 }
 
 static void a_refused_dmabuf_falls_back_and_says_why(void)
@@ -168,13 +182,13 @@ static void a_refused_dmabuf_falls_back_and_says_why(void)
     if (!strstr(info.why, "rxe0 cannot register the dma-buf"))
         fail_because("the reason is \"%s\"", info.why);
     uint64_t moved = copy_all_ways(&nodes, MEMORY_GPU, MEMORY_GPU, SIZE, pipeline);
-    expect_only_verbs(&nodes, moved, moved);
+    expect_only_verbs(&nodes, moved);
 }
 
 static void scattered_pages_are_posted_in_chains(void)
 {
     enum { COUNT = 1500, SLOTS = 2048, PIECE = 1000, STRIDE = 1024 }; /* the gaps keep pages from merging */
-    struct nodes nodes = start_nodes(NULL);
+    struct nodes nodes = common_nodes();
     struct buffer *source = buffer_new(nodes.requester, MEMORY_SHARED, SLOTS * STRIDE, 1);
     struct buffer *target = buffer_new(nodes.owner, MEMORY_SHARED, SLOTS * STRIDE, 2);
     struct buffer *back = buffer_new(nodes.requester, MEMORY_SHARED, SLOTS * STRIDE, 3);
@@ -191,7 +205,7 @@ static void scattered_pages_are_posted_in_chains(void)
         buffer_expect(target, to[i], PIECE, 1, from[i]);
         buffer_expect(back, from[i], PIECE, 1, from[i]);
     }
-    json_t *counters = counters_of(nodes.near);
+    json_t *counters = expect_only_verbs(&nodes, COUNT * PIECE);
     uint64_t requests = json_number_at(counters, "verbs_work_requests");
     uint64_t posts = json_number_at(counters, "verbs_posts");
     if (requests < 2 * COUNT || requests < 16 * posts)
@@ -200,30 +214,37 @@ static void scattered_pages_are_posted_in_chains(void)
 
 static void low_device_limits_split_the_work(void)
 {
-    const char *const *limits =
-        WORDS("VERBS_SHIM_MAX_MSG=50000", "VERBS_SHIM_MAX_MR=1500000", "VERBS_SHIM_MAX_QP_WR=8",
-              "VERBS_SHIM_MAX_SGE=2", "VERBS_SHIM_MAX_INLINE=0");
-    struct nodes nodes = start_nodes(limits);
+    const char *file = scratch_path("counters");
+    struct nodes nodes = start_nodes(WORDS(
+        "VERBS_SHIM_MAX_MSG=50000", "VERBS_SHIM_MAX_MR=1500000", "VERBS_SHIM_MAX_QP_WR=8",
+        "VERBS_SHIM_MAX_SGE=2", "VERBS_SHIM_MAX_INLINE=0", scoped_text("VERBS_SHIM_COUNTERS=%s", file)));
     struct matrix windows = {.size_cap = 400 * KIB};
     uint64_t moved = copy_all_ways(&nodes, MEMORY_SHARED, MEMORY_SHARED, SIZE, one_hop);
     moved += copy_all_ways(&nodes, MEMORY_SHARED, MEMORY_MALLOC, SIZE, windows);
-    expect_only_verbs(&nodes, moved, moved);
+    expect_only_verbs(&nodes, moved);
+    stop_nodes(&nodes);
+    require(shim_total(file, "writes") >= moved / 50000);
+    require(shim_total(file, "writes_without_read") == 0);
 }
 
-static void unlike_devices_agree_on_their_limits(void)
+static void gpu_reads_are_flushed_in_every_segment(void)
 {
     need_gpu();
-    struct daemon *near = start_daemon(WORDS("VERBS_SHIM_MAX_MR=1048576"), NULL);
+    const char *file = scratch_path("counters");
+    struct daemon *near =
+        start_daemon(WORDS("VERBS_SHIM_MAX_MR=1048576", scoped_text("VERBS_SHIM_COUNTERS=%s", file)), NULL);
     struct daemon *far = start_daemon(WORDS("VERBS_SHIM_MAX_MR=2097152", "VERBS_SHIM_MAX_QP_WR=8"), NULL);
     struct nodes nodes = join(near, far);
-    uint64_t moved = copy_all_ways(&nodes, MEMORY_GPU, MEMORY_GPU, SIZE, one_hop);
-    expect_only_verbs(&nodes, moved, moved);
+    expect_only_verbs(&nodes, copy_all_ways(&nodes, MEMORY_GPU, MEMORY_GPU, SIZE, one_hop));
+    stop_nodes(&nodes);
+    require(shim_total(file, "reads") > 0);
+    require(shim_total(file, "completions_before_flush") == 0);
 }
 
 static void a_signal_follows_its_bytes(void)
 {
     enum { ROUNDS = 6 };
-    struct nodes nodes = start_nodes(NULL);
+    struct nodes nodes = common_nodes();
     struct buffer *source = buffer_new(nodes.requester, MEMORY_SHARED, SIZE, 1);
     struct buffer *target = buffer_new(nodes.owner, MEMORY_SHARED, SIZE, 0);
     struct buffer *word = buffer_new(nodes.owner, MEMORY_SHARED, sizeof(uint64_t), 0);
@@ -269,7 +290,7 @@ static void atomics_happen_once_while_queue_pairs_break(void)
 
 static void copy_in_pieces(gpurdma_client *client, gpurdma_region *dst, gpurdma_region *src, size_t size)
 {
-    enum { PIECE = 20011, BATCH = 4 };
+    enum { PIECE = 20011, BATCH = 32 };
     for (size_t offset = 0; offset < size;) {
         gpurdma_request requests[BATCH];
         unsigned count = 0;
@@ -280,21 +301,28 @@ static void copy_in_pieces(gpurdma_client *client, gpurdma_region *dst, gpurdma_
     }
 }
 
-static void copies_survive_breaking_queue_pairs(const void *argument)
+static void put_and_get_back(const struct nodes *nodes, enum memory kind)
 {
-    const enum memory *kind = argument;
-    struct nodes nodes = start_nodes(WORDS("VERBS_SHIM_BREAK_EVERY=37"));
-    struct buffer *source = buffer_new(nodes.requester, MEMORY_SHARED, SIZE, 1);
-    struct buffer *target = buffer_new(nodes.owner, *kind, SIZE, 2);
-    struct buffer *back = buffer_new(nodes.requester, MEMORY_SHARED, SIZE, 3);
-    gpurdma_region *far = buffer_attach(nodes.requester, target, READ_WRITE);
-    copy_in_pieces(nodes.requester, far, source->region, SIZE);
+    struct buffer *source = buffer_new(nodes->requester, MEMORY_SHARED, SIZE, 1);
+    struct buffer *target = buffer_new(nodes->owner, kind, SIZE, 2);
+    struct buffer *back = buffer_new(nodes->requester, MEMORY_SHARED, SIZE, 3);
+    gpurdma_region *far = buffer_attach(nodes->requester, target, READ_WRITE);
+    json_t *before = counters_of(nodes->near);
+    copy_in_pieces(nodes->requester, far, source->region, SIZE);
     buffer_expect_all(target, 1);
-    copy_in_pieces(nodes.requester, back->region, far, SIZE);
+    copy_in_pieces(nodes->requester, back->region, far, SIZE);
     buffer_expect_all(back, 1);
-    json_t *counters = counters_of(nodes.near);
-    require(json_number_at(counters, "retries") > 0);
-    expect_count(counters, "tcp_bytes_sent", 0);
+    json_t *counts = counted_since(nodes->near, before);
+    require(json_number_at(counts, "retries") > 0);
+    expect_count(counts, "tcp_bytes_sent", 0);
+}
+
+/* The queue is short, so that work is waiting when it breaks. */
+static void copies_survive_breaking_queue_pairs(void)
+{
+    struct nodes nodes = start_nodes(WORDS("VERBS_SHIM_BREAK_EVERY=47", "VERBS_SHIM_MAX_QP_WR=8"));
+    put_and_get_back(&nodes, MEMORY_SHARED);
+    put_and_get_back(&nodes, MEMORY_MALLOC);
 }
 
 enum { FLOOD = 200 };
@@ -324,7 +352,7 @@ static void expect_flood_cut_short(gpurdma_client *client, const gpurdma_request
 
 static void a_closed_lease_stops_one_sided_copies(void)
 {
-    struct nodes nodes = start_nodes(NULL);
+    struct nodes nodes = common_nodes();
     struct buffer *source = buffer_new(nodes.requester, MEMORY_SHARED, SIZE, 1);
     struct buffer *target = buffer_new(nodes.owner, MEMORY_SHARED, SIZE, 2);
     gpurdma_region *far = buffer_attach(nodes.requester, target, READ_WRITE);
@@ -382,7 +410,7 @@ static void exhausted_locked_memory_is_named(void)
     if (!strstr(text, "LimitMEMLOCK=") || !strstr(text, "16777216") || !strstr(text, "8388608"))
         fail_because("the error is \"%s\"", text);
     uint64_t moved = copy_all_ways(&nodes, MEMORY_SHARED, MEMORY_SHARED, 300 * KIB, one_hop);
-    expect_only_verbs(&nodes, moved, moved);
+    expect_only_verbs(&nodes, moved);
 }
 
 static bool has_queue_pairs(const struct daemon *daemon)
@@ -410,25 +438,25 @@ static void no_queue_pair_outlives_its_session(void)
 
 int main(int argc, char **argv)
 {
-    static const enum memory shared = MEMORY_SHARED, staged = MEMORY_MALLOC;
     const struct test_case cases[] = {
         CASE(the_rail_is_reported),
         CASE(shared_memory_goes_straight_to_the_nic),
         CASE(staged_memory_goes_by_verbs),
         CASE(gpu_to_gpu_direct),
-        CASE(gpu_to_gpu_pipelined),
+        CASE(gpu_to_gpu_pipelined_on_request),
         CASE(a_refused_dmabuf_falls_back_and_says_why),
         CASE(scattered_pages_are_posted_in_chains),
         CASE(low_device_limits_split_the_work),
-        CASE(unlike_devices_agree_on_their_limits),
+        CASE(gpu_reads_are_flushed_in_every_segment),
         CASE(a_signal_follows_its_bytes),
         CASE(atomics_happen_once_while_queue_pairs_break),
-        CASE_WITH("shared_copies_survive_breaking_queue_pairs", copies_survive_breaking_queue_pairs, &shared),
-        CASE_WITH("staged_copies_survive_breaking_queue_pairs", copies_survive_breaking_queue_pairs, &staged),
+        CASE(copies_survive_breaking_queue_pairs),
         CASE(a_closed_lease_stops_one_sided_copies),
         CASE(a_frozen_writer_cannot_touch_revoked_memory),
         CASE(exhausted_locked_memory_is_named),
         CASE(no_queue_pair_outlives_its_session),
     };
+    common_near = start_daemon(NULL, NULL);
+    common_far = start_daemon(NULL, NULL);
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
 }

@@ -132,8 +132,7 @@ static void refill_remote(struct span *span, const struct op *op)
     span_take(span, &ahead, piece, lane_remote_key(op, offset, &span->address, &span->key));
 }
 
-/* Returns false if the peer has given no key for the op's next byte. */
-static bool prepare_spans(struct send_queue *send, const struct op *op)
+static void prepare_spans(struct send_queue *send, const struct op *op)
 {
     if (!send->begun) {
         send->local.left = send->remote.left = 0;
@@ -143,7 +142,6 @@ static bool prepare_spans(struct send_queue *send, const struct op *op)
     }
     refill_local(&send->local, op);
     refill_remote(&send->remote, op);
-    return send->remote.left != 0;
 }
 
 /* The flush that the op's next request needs, with the address at which that request starts. */
@@ -213,18 +211,15 @@ static void add_to_group(struct chain *chain, struct op *op)
         end_group(chain);
 }
 
-/* Returns an op that cannot be posted, or NULL. */
-static struct op *add_ops(struct chain *chain)
+static void add_ops(struct chain *chain)
 {
     struct send_queue *send = &chain->connection->send;
     struct op *op;
     while (chain->count + PAYLOAD_SLOTS <= chain->capacity &&
            (op = list_first(&send->waiting, struct op, link))) {
-        if (!prepare_spans(send, op))
-            return op;
+        prepare_spans(send, op);
         add_to_group(chain, op);
     }
-    return NULL;
 }
 
 static void add_messages(struct chain *chain)
@@ -272,11 +267,8 @@ static bool post_chain(struct verbs_connection *connection)
     chain.flush = (struct flush){0};
 
     add_messages(&chain);
-    struct op *keyless = room >= MIN(BATCH_MIN, depth / 2) ? add_ops(&chain) : NULL;
-    if (keyless) {
-        connection_break(connection, "the peer gave no key for its memory", keyless);
-        return false;
-    }
+    if (room >= MIN(BATCH_MIN, depth / 2))
+        add_ops(&chain);
     if (send->wants_heartbeat && !chain.count && room == depth)
         add_byte_read(&chain, connection->theirs.scratch, connection->theirs.scratch_key, NULL);
     send->wants_heartbeat = false;

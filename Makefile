@@ -8,7 +8,7 @@ WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototy
 # SANITIZE=address,undefined wants a BUILD folder of its own.
 SANITIZER_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 ALL_CPPFLAGS = -D_GNU_SOURCE -I. -isystem $(BUILD)/gen -Iclient-lib/include \
-               $(if $(HAVE_CUDA),-isystem $(CUDA_HOME)/include) $(CPPFLAGS)
+               $(if $(HAVE_CUDA),-DHAVE_CUDA -isystem $(CUDA_HOME)/include) $(CPPFLAGS)
 ALL_CFLAGS   = -std=gnu11 -fPIC -pthread -fvisibility=hidden $(WARNINGS) $(SANITIZER_FLAGS) $(CFLAGS)
 ALL_LDFLAGS  = -pthread -Wl,-z,relro,-z,now -Wl,--as-needed $(SANITIZER_FLAGS) $(LDFLAGS)
 

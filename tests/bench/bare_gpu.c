@@ -6,7 +6,7 @@
 #include "tests/support/cleanup.h"
 #include "tests/support/gpu_memory.h"
 
-#if __has_include(<cuda.h>)
+#ifdef HAVE_CUDA
 #include "gpu-agent/driver.h"
 
 bool gpu_is_double(void)

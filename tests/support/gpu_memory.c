@@ -4,7 +4,7 @@
 
 #include "tests/support/check.h"
 
-#if __has_include(<cuda.h>)
+#ifdef HAVE_CUDA
 #include "gpu-agent/driver.h"
 
 /* Neither aligned nor within the first page, so a lost offset shows. */

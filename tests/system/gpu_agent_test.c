@@ -1,7 +1,7 @@
 /* The agent's life, and what happens when it, a client or the daemon is killed, frozen or restarted. */
 #include "tests/system/gpu_cases.h"
 
-#if __has_include(<cuda.h>)
+#ifdef HAVE_CUDA
 
 #define BYTES (4 * MIB)
 

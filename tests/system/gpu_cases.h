@@ -10,7 +10,7 @@ static inline void need_gpu(void)
         skip_because(gpu_problem());
 }
 
-#if __has_include(<cuda.h>)
+#ifdef HAVE_CUDA
 #include "gpu-agent/driver.h"
 
 static inline bool on_double(void)

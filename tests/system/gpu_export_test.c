@@ -1,7 +1,7 @@
 /* A client without the library lies about its GPU exports. Each lie is refused. */
 #include "tests/system/gpu_cases.h"
 
-#if __has_include(<cuda.h>)
+#ifdef HAVE_CUDA
 #include "proto/shm.h"
 #include "tests/support/raw_client.h"
 

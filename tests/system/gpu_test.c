@@ -1,7 +1,7 @@
 /* Each kind of GPU memory gets its way, and copies to and from it are right. */
 #include "tests/system/gpu_cases.h"
 
-#if __has_include(<cuda.h>)
+#ifdef HAVE_CUDA
 
 #define BUFFER_BYTES (4 * MIB + 70001)
 #define CHUNK_BYTES (2 * MIB)

@@ -83,6 +83,8 @@ static void close_node(struct node *node)
     node_unlock(node);
     mailbox_close(node);
     engine_close(node);
+    /* A closed TLS stream lives on until its deferred callback has had its turn. */
+    event_base_loop(node->events, EVLOOP_NONBLOCK);
     event_base_free(node->events);
 }
 

@@ -82,8 +82,9 @@ static void await_service(struct daemon *daemon)
 
 static void stop_with(struct daemon *daemon, int signal)
 {
-    process_signal(daemon->process, signal);
+    /* In this order: a late SIGCONT cancels the stop that LeakSanitizer waits for at the exit. */
     process_signal(daemon->process, SIGCONT);
+    process_signal(daemon->process, signal);
     int status = process_wait(daemon->process);
     if (status != 0)
         fail_because("gpurdmad[%d] ended with status %d", daemon->pid, status);

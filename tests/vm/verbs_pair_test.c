@@ -1,5 +1,5 @@
 /* One daemon in each of two guests, with two rails between them. The first guest owns the memory, and the
- * second makes the requests. The daemons' control connection is on rail 0. */
+ * second makes the requests. Copies prefer rail 0, and the control connection is on rail 1. */
 #include "tests/support/support.h"
 
 #define SIZE (4 * MIB + 8191)
@@ -28,7 +28,7 @@ static void tell(const char *name, const char *text)
 static const char *hear(const char *name)
 {
     const char *path = note_path(name);
-    wait_within(3 * PATIENCE_MS, access(path, F_OK) == 0);
+    wait_within(2 * PATIENCE_MS, access(path, F_OK) == 0);
     return file_text(path);
 }
 
@@ -42,8 +42,10 @@ static struct daemon *start_daemon(void)
     hear("key.ready");
     const char *own_key = scratch_path("key");
     require(run_program(WORDS("install", "-m", "600", key, own_key), NULL).status == 0);
-    return daemon_start(&(struct daemon_options){
-        .verbs = true, .key_file = own_key, .arguments = WORDS("--peer-timeout", "8000")});
+    return daemon_start(&(struct daemon_options){.verbs = true,
+                                                 .listen = scoped_text("%s:0", getenv("GUEST_ADDR1")),
+                                                 .key_file = own_key,
+                                                 .arguments = WORDS("--peer-timeout", "8000")});
 }
 
 static struct daemon *daemon_here;
@@ -88,21 +90,21 @@ static void copy_pieces(gpurdma_client *client, gpurdma_region *dst, gpurdma_reg
     finish_pieces(client, requests);
 }
 
-static uint64_t bytes_sent_on_rail_1(void)
+static uint64_t bytes_sent_on_rail_0(void)
 {
-    return strtoull(file_text("/sys/class/net/eth1/statistics/tx_bytes"), NULL, 10);
+    return strtoull(file_text("/sys/class/net/eth0/statistics/tx_bytes"), NULL, 10);
 }
 
-static bool a_put_uses_rail_1(const struct buffer *source, gpurdma_region *far)
+static bool a_put_uses_rail_0(const struct buffer *source, gpurdma_region *far)
 {
-    uint64_t before = bytes_sent_on_rail_1();
+    uint64_t before = bytes_sent_on_rail_0();
     copy_pieces(source->client, far, source->region);
-    return bytes_sent_on_rail_1() - before >= SIZE / PIECES;
+    return bytes_sent_on_rail_0() - before >= SIZE / PIECES;
 }
 
-static void set_rail_1(const char *state)
+static void set_rail_0(const char *state)
 {
-    require(run_program(WORDS("ip", "link", "set", "eth1", state), NULL).status == 0);
+    require(run_program(WORDS("ip", "link", "set", "eth0", state), NULL).status == 0);
 }
 
 static void bytes_cross_by_verbs(void)
@@ -130,11 +132,11 @@ static void own_and_cut(void)
     struct buffer *buffer = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 1);
     tell("cut", share(buffer->region, READ_WRITE));
     hear("cut.now");
-    set_rail_1("down");
+    set_rail_0("down");
     tell("cut.made", "");
     hear("cut.done");
     buffer_expect_all(buffer, 3);
-    set_rail_1("up");
+    set_rail_0("up");
     tell("cut.checked", "");
     hear("mended.done");
     buffer_expect_all(buffer, 4);
@@ -149,7 +151,7 @@ static void a_cut_rail_fails_no_request(void)
     }
     struct buffer *source = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 2);
     gpurdma_region *far = attach(source->client, hear("cut"));
-    wait_until(a_put_uses_rail_1(source, far));
+    wait_until(a_put_uses_rail_0(source, far));
     uint64_t retries = daemon_counter(daemon_here, "retries");
 
     tell("cut.now", "");
@@ -161,7 +163,7 @@ static void a_cut_rail_fails_no_request(void)
     let_owner_check("cut");
 
     buffer_fill(source, 4);
-    wait_until(a_put_uses_rail_1(source, far));
+    wait_until(a_put_uses_rail_0(source, far));
     let_owner_check("mended");
 }
 

@@ -98,7 +98,6 @@ void device_on_alarm(int fd, short events, void *argument)
         return;
     }
     struct verbs_connection *victim = victim_of(&event);
-    /* Before taking the lock, whose holder may be destroying the queue pair and so waiting for this. */
     ibv_ack_async_event(&event);
     if (!victim) {
         act_on(device, &event);

@@ -13,7 +13,6 @@
 #define ACK_TIMEOUT 16 /* 4.096 us times 2 to this power: 268 ms */
 #define REQUEST_BITS_MIN 6
 
-/* What outlives an event's acknowledgement. */
 struct cm_event {
     enum rdma_cm_event_type type;
     struct rdma_cm_id *id;
@@ -61,7 +60,7 @@ static bool prepare(struct verbs_connection *connection)
     node_lock(connection->node);
     bool wanted = !connection->destroyed;
     if (wanted) {
-        connection->qp = connection->id->qp;
+        connection->qp = queues->qp;
         ticket_sign(connection->base.lane->link, &ours->ticket);
     }
     node_unlock(connection->node);
@@ -192,6 +191,14 @@ static void take_outcome(struct verbs_connection *connection, const struct cm_ev
     }
 }
 
+static bool is_wanted(struct verbs_connection *connection)
+{
+    node_lock(connection->node);
+    bool wanted = !connection->destroyed;
+    node_unlock(connection->node);
+    return wanted;
+}
+
 static void dispatch(struct node *node, const struct cm_event *event)
 {
     struct verbs_connection *connection = event->id->context;
@@ -199,6 +206,8 @@ static void dispatch(struct node *node, const struct cm_event *event)
         requested(node, event);
     } else if (!connection) {
         log_warning("a rail's listener got %s", rdma_event_str(event->type));
+    } else if (!is_wanted(connection)) {
+        return;
     } else if (event->type == RDMA_CM_EVENT_ADDR_RESOLVED) {
         address_resolved(connection);
     } else if (event->type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
@@ -224,6 +233,7 @@ void cm_on_event(int fd, short events, void *argument)
                              .initiator_depth = peer->initiator_depth};
     if (peer->private_data && peer->private_data_len >= sizeof(event.greeting))
         memcpy(&event.greeting, peer->private_data, sizeof(event.greeting));
-    rdma_ack_cm_event(raw);
     dispatch(node, &event);
+    /* Only now, since a worker may be waiting for this to destroy the id. */
+    rdma_ack_cm_event(raw);
 }

@@ -27,17 +27,22 @@ static void start_op(struct connection *base, struct op *op)
     engine_defer(connection->node, &connection->turn_end);
 }
 
-/* A queue pair in error takes no packet, and rdma_cm cannot bring it back. Destroying it also waits for a
- * packet that is being placed, but is safe only once rdma_cm has done with it, which on iWARP is later. */
+static int set_qp_state(struct ibv_qp *qp, enum ibv_qp_state state)
+{
+    return ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE);
+}
+
+/* A queue pair in error takes no packet, and rdma_cm cannot bring it back. A reset also waits for the packet
+ * that soft-RoCE may be placing, but is safe only once rdma_cm has done with the queue pair. */
 static void stop_qp(struct verbs_connection *connection)
 {
     if (!connection->qp)
         return;
-    int error = ibv_modify_qp(connection->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
-    if (connection->established && (error || connection->rail->transport != TRANSPORT_IWARP))
-        rdma_destroy_qp(connection->id);
-    else if (error)
+    int error = set_qp_state(connection->qp, IBV_QPS_ERR);
+    if (error)
         log_warning("rail %s cannot stop a queue pair: %s", connection->rail->name, strerror(error));
+    if (connection->established && connection->rail->transport != TRANSPORT_IWARP)
+        set_qp_state(connection->qp, IBV_QPS_RESET);
     connection->qp = NULL;
 }
 
@@ -58,28 +63,32 @@ static void destroy(struct connection *base)
 
 static const struct connection_ops verbs_ops = {send_frame, start_op, destroy};
 
-/* Needs no lock, once the connection is off the list. */
-static void connection_free(struct verbs_connection *connection)
+/* On a dead rail this can wait a minute for packets to leave. The id goes first, since that waits for its
+ * event to be handled, which may use the queue pair. */
+static void release_device(struct work *work)
 {
-    if (connection->id) {
-        if (connection->established)
-            rdma_disconnect(connection->id);
-        queues_free(&connection->queues, connection->id);
+    struct verbs_connection *connection = container_of(work, struct verbs_connection, release);
+    if (connection->id)
         rdma_destroy_id(connection->id);
-    }
+    queues_free(&connection->queues);
+}
+
+static void free_connection(struct work *work)
+{
+    struct verbs_connection *connection = container_of(work, struct verbs_connection, release);
     buffer_free(&connection->stream.out);
     buffer_free(&connection->stream.in);
     free(connection);
 }
 
+/* On the control thread, which is therefore not in the middle of connecting it. */
 static void tear_down(struct task *task)
 {
     struct verbs_connection *connection = container_of(task, struct verbs_connection, teardown);
-    struct node *node = connection->node;
+    if (connection->node->workers.closing)
+        return; /* left to connections_close */
     list_remove(&connection->in_verbs);
-    node_unlock(node);
-    connection_free(connection);
-    node_lock(node);
+    work_start(connection->node, &connection->release, release_device, free_connection);
 }
 
 void connections_close(struct verbs *verbs)
@@ -88,7 +97,8 @@ void connections_close(struct verbs *verbs)
     while ((connection = list_pop(&verbs->connections, struct verbs_connection, in_verbs))) {
         connection_break(connection, "the daemon stops", NULL);
         task_cancel(&connection->teardown);
-        connection_free(connection);
+        release_device(&connection->release);
+        free_connection(&connection->release);
     }
 }
 

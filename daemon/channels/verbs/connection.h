@@ -73,6 +73,7 @@ struct verbs_connection {
     struct watch watch;
     struct timer pulse;
     struct task turn_end, dial, teardown;
+    struct work release;
 };
 
 /* The position after a flying op's last request. */

@@ -7,11 +7,11 @@
 
 #define INLINE_WISH 128
 
-int queues_post_receive(const struct queues *queues, struct ibv_qp *qp, uint32_t buffer)
+int queues_post_receive(const struct queues *queues, uint32_t buffer)
 {
     struct ibv_sge piece = {(uintptr_t)&queues->pinned->received[buffer], MESSAGE_BYTES, queues->mr->lkey};
     struct ibv_recv_wr request = {.wr_id = RECEIVE_ID | buffer, .sg_list = &piece, .num_sge = 1}, *bad;
-    return -ibv_post_recv(qp, &request, &bad);
+    return -ibv_post_recv(queues->qp, &request, &bad);
 }
 
 static int make_pinned(struct queues *queues, const struct device *device)
@@ -49,8 +49,10 @@ static int make_qp(struct queues *queues, const struct device *device, struct rd
                                                 .max_send_sge = queues->sges,
                                                 .max_recv_sge = 1,
                                                 .max_inline_data = queues->max_inline}};
-        if (rdma_create_qp(id, device->pd, &wish) == 0)
+        if (rdma_create_qp(id, device->pd, &wish) == 0) {
+            queues->qp = id->qp;
             return 0;
+        }
         if (!queues->max_inline)
             return -errno;
     }
@@ -71,17 +73,17 @@ int queues_make(struct queues *queues, const struct device *device, struct rdma_
     if (!error)
         error = make_qp(queues, device, id, owner);
     for (uint32_t i = 0; !error && i < queues->receives; i++)
-        error = queues_post_receive(queues, id->qp, i);
+        error = queues_post_receive(queues, i);
     if (error)
         return failure_set(failure, CAUSE_NIC_FAILED, "%s gives no queue pair: %s%s", device_name(device),
                            strerror(-error), error == -ENOMEM ? "; check LimitMEMLOCK=" : "");
     return 0;
 }
 
-void queues_free(struct queues *queues, struct rdma_cm_id *id)
+void queues_free(struct queues *queues)
 {
-    if (id->qp)
-        rdma_destroy_qp(id);
+    if (queues->qp)
+        ibv_destroy_qp(queues->qp);
     if (queues->cq)
         ibv_destroy_cq(queues->cq);
     if (queues->channel)

@@ -26,14 +26,15 @@ struct pinned {
 struct queues {
     struct ibv_comp_channel *channel;
     struct ibv_cq *cq;
+    struct ibv_qp *qp;
     struct pinned *pinned;
     struct ibv_mr *mr;
     uint32_t depth, receives, sges, max_inline;
 };
 
-/* Makes id->qp and posts every receive. owner becomes the context of the queue pair and of the CQ. Whether or
- * not it succeeds, queues_free follows. */
+/* Makes the id's queue pair and posts every receive. owner becomes the context of the queue pair and of the
+ * CQ. Whether or not it succeeds, queues_free follows. */
 int queues_make(struct queues *queues, const struct device *device, struct rdma_cm_id *id, void *owner,
                 struct failure *failure);
-void queues_free(struct queues *queues, struct rdma_cm_id *id);
-int queues_post_receive(const struct queues *queues, struct ibv_qp *qp, uint32_t buffer);
+void queues_free(struct queues *queues);
+int queues_post_receive(const struct queues *queues, uint32_t buffer);

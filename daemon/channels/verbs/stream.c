@@ -67,7 +67,7 @@ const char *stream_receive(struct verbs_connection *connection, uint32_t buffer,
     stream->credits += credits;
     if (length > MESSAGE_HEADER && !buffer_append(&stream->in, message->bytes, length - MESSAGE_HEADER))
         return "out of memory";
-    if (queues_post_receive(&connection->queues, connection->qp, buffer))
+    if (queues_post_receive(&connection->queues, buffer))
         return "the queue pair takes no receive";
     stream->owed++;
     return deliver_frames(connection) ? NULL : "the peer sent a malformed frame";

@@ -1,6 +1,7 @@
 #include "tests/system/mock_peer.h"
 
 #include <arpa/inet.h>
+#include <netinet/tcp.h>
 
 #include "tests/support/support.h"
 
@@ -123,6 +124,7 @@ int visit(const struct daemon *daemon, const void *bytes, size_t size)
     int fd = new_socket();
     struct timeval patience = {.tv_sec = PATIENCE_MS / 1000};
     must_sys(setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience)));
+    must_sys(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
     struct sockaddr_in address = loopback(strtoul(strrchr(daemon->address, ':') + 1, NULL, 10));
     must_sys(connect(fd, (struct sockaddr *)&address, sizeof(address)));
     /* The daemon may have hung up already. */

@@ -20,12 +20,16 @@ bool gpu_is_double(void)
 
 static void free_pinned(void *address)
 {
+    gpu_enter();
     must_cuda(cuda_driver()->cuMemFreeHost(address));
+    gpu_leave();
 }
 
 static void free_on_device(void *address)
 {
+    gpu_enter();
     must_cuda(cuda_driver()->cuMemFree((CUdeviceptr)address));
+    gpu_leave();
 }
 
 static struct buffer bare_twin(const struct buffer *buffer, uint64_t seed)
@@ -56,20 +60,29 @@ static void copy_many(struct stream *stream, const struct buffer *dst, const str
     must_cuda(cuda_driver()->cuStreamSynchronize(queue));
 }
 
-double bare_gpu_copies(struct stream *stream)
+struct bare_copies *bare_copies_new(struct stream *stream)
 {
-    uint64_t mark = cleanup_mark();
+    struct bare_copies *bare = scoped_alloc(sizeof(*bare));
+    bare->stream = stream;
+    gpu_enter();
+    bare->src = bare_twin(stream->ends.src, SOURCE_SEED);
+    bare->dst = bare_twin(stream->ends.dst, 0);
+    gpu_leave();
+    return bare;
+}
+
+double bare_copies_run(const struct bare_copies *bare)
+{
+    struct stream *stream = bare->stream;
     CUstream queue;
     gpu_enter();
-    struct buffer src = bare_twin(stream->ends.src, SOURCE_SEED), dst = bare_twin(stream->ends.dst, 0);
     must_cuda(cuda_driver()->cuStreamCreate(&queue, CU_STREAM_NON_BLOCKING));
-    copy_many(stream, &dst, &src, queue, stream->work.window);
+    copy_many(stream, &bare->dst, &bare->src, queue, stream->work.window);
     uint64_t began = clock_now();
-    copy_many(stream, &dst, &src, queue, stream->work.count);
+    copy_many(stream, &bare->dst, &bare->src, queue, stream->work.count);
     uint64_t took = clock_now() - began;
-    stream_check(stream, &dst);
+    stream_check(stream, &bare->dst);
     must_cuda(cuda_driver()->cuStreamDestroy(queue));
-    cleanup_to(mark);
     gpu_leave();
     return mib_per_second(stream->work.size * stream->work.count, took);
 }
@@ -81,9 +94,15 @@ bool gpu_is_double(void)
     return false;
 }
 
-double bare_gpu_copies(struct stream *stream)
+struct bare_copies *bare_copies_new(struct stream *stream)
 {
     (void)stream;
+    fail_because("%s", gpu_problem());
+}
+
+double bare_copies_run(const struct bare_copies *bare)
+{
+    (void)bare;
     fail_because("%s", gpu_problem());
 }
 

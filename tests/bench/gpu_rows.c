@@ -6,10 +6,20 @@ struct side_by_side {
     struct stream *gpu, *host;
 };
 
+static void *prepare_local(const struct series *series)
+{
+    return bare_copies_new(stream_new(series, series->work));
+}
+
+static double measure_local(const struct series *series)
+{
+    return stream_run(((struct bare_copies *)series->rig)->stream);
+}
+
 static double measure_bare(const struct series *series, unsigned setting)
 {
     (void)setting;
-    return bare_gpu_copies(series->rig);
+    return bare_copies_run(series->rig);
 }
 
 static void *prepare_both(const struct series *series)
@@ -48,11 +58,11 @@ static const struct stream_work over_tcp = {LARGE, .count = 6, .src = MEMORY_GPU
 
 static const struct row rows[] = {
     {"256 MiB, GPU to shared host memory", MIB_PER_SECOND, ON_GPU, 0.9, &pinned_copy, &download,
-     stream_prepare, stream_measure},
-    {"256 MiB, shared host memory to GPU", MIB_PER_SECOND, ON_GPU, 0.9, &pinned_copy, &upload, stream_prepare,
-     stream_measure},
-    {"256 MiB, GPU to GPU", MIB_PER_SECOND, ON_GPU, 0.9, &device_copy, &on_device, stream_prepare,
-     stream_measure},
+     prepare_local, measure_local},
+    {"256 MiB, shared host memory to GPU", MIB_PER_SECOND, ON_GPU, 0.9, &pinned_copy, &upload, prepare_local,
+     measure_local},
+    {"256 MiB, GPU to GPU", MIB_PER_SECOND, ON_GPU, 0.9, &device_copy, &on_device, prepare_local,
+     measure_local},
     {"256 MiB, GPU to TCP to GPU", MIB_PER_SECOND, ON_GPU, 0.9, &host_to_host, &over_tcp, prepare_both,
      measure_gpu},
 };

@@ -9,6 +9,8 @@
 #include "tests/support/gpu_memory.h"
 #include "tests/support/pattern.h"
 
+#define READ_BACK_BYTES (8 * MIB)
+
 static struct list buffers = {&buffers, &buffers};
 
 const char *memory_name(enum memory kind)
@@ -132,9 +134,14 @@ static size_t matching_bytes(const struct buffer *buffer, size_t offset, size_t 
 {
     if (is_host(buffer))
         return pattern_match(range_of(buffer, offset, size), size, seed, position);
-    uint8_t *bytes = scoped_alloc(size);
-    buffer_read(buffer, offset, bytes, size);
-    size_t same = pattern_match(bytes, size, seed, position);
+    uint8_t *bytes = scoped_alloc(MIN(size, READ_BACK_BYTES));
+    size_t same = 0;
+    for (size_t read = 0; same == read && read < size;) {
+        size_t length = MIN(size - read, READ_BACK_BYTES);
+        buffer_read(buffer, offset + read, bytes, length);
+        same += pattern_match(bytes, length, seed, position + read);
+        read += length;
+    }
     cleanup_now(bytes);
     return same;
 }

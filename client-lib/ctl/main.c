@@ -24,7 +24,7 @@ static const struct verb {
     {"regions", verb_regions, "", 0, "their memory, the ways to it, and why"},
     {"peers", verb_peers, "", 0, "other nodes and the connections to them"},
     {"devices", verb_devices, "", 0, "RDMA rails and GPUs"},
-    {"trace", verb_trace, "", 0, "the latest hops of copies, with their times"},
+    {"trace", verb_trace, "", 0, "the latest hops of staged copies, with their times"},
     {"transfers", verb_transfers, "", 0, "the requests that are running"},
     {"topology", verb_topology, "", OPTION_DOT, "memories, channels with their costs, devices and peers"},
     {"explain", verb_explain, "DST SRC", OPTION_SIZE | OPTION_SRC_PIECE | OPTION_DST_PIECE,

@@ -102,5 +102,5 @@ bool keys_mismatch(unsigned long error)
     int reason = ERR_GET_REASON(error);
     return ERR_GET_LIB(error) == ERR_LIB_SSL &&
            (reason == SSL_R_BINDER_DOES_NOT_VERIFY || reason == SSL_R_SSLV3_ALERT_ILLEGAL_PARAMETER ||
-            reason == SSL_R_TLSV1_ALERT_DECRYPT_ERROR);
+            reason == SSL_R_TLSV1_ALERT_DECRYPT_ERROR || reason == SSL_R_CERTIFICATE_VERIFY_FAILED);
 }

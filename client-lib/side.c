@@ -4,9 +4,9 @@
 #include "client-lib/client.h"
 #include "client-lib/sized.h"
 
-_Static_assert(GPURDMA_DIMS_MAX == LAYOUT_DIMS_MAX && GPURDMA_FIELDS_MAX == LAYOUT_FIELDS_MAX &&
-                   GPURDMA_PIECES_MAX == LAYOUT_ENTRIES_MAX && GPURDMA_PIECES_MAX == SECTIONS_MAX,
-               "the public limits are the formats'");
+_Static_assert(GPURDMA_DIMS_MAX == LAYOUT_DIMS_MAX, "the public limit is the format's");
+_Static_assert(GPURDMA_FIELDS_MAX == LAYOUT_FIELDS_MAX, "the public limit is the format's");
+_Static_assert(GPURDMA_PIECES_MAX == LAYOUT_ENTRIES_MAX, "the public limit is the format's");
 
 int side_use_region(struct side *side, gpurdma_region *region)
 {

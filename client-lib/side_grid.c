@@ -6,7 +6,9 @@
 #include "client-lib/error.h"
 #include "client-lib/side.h"
 
-typedef uint64_t word_pair __attribute__((vector_size(16)));
+#define ALWAYS_INLINE __attribute__((always_inline)) static inline
+
+typedef uint64_t word_quad __attribute__((vector_size(32)));
 
 /* Sets size to the bytes in so many pages of so many regions. */
 static int read_grid(struct side *side, size_t pages, size_t regions)
@@ -73,27 +75,49 @@ int side_read_pages(struct side *side)
 
 /* Turns indexes into offsets, and tells whether none exceeds `last`, which is below 2^63. One that does sets
  * the top bit of itself or of the difference, and that test needs no more than any CPU's vector unit. */
-static inline __attribute__((always_inline)) bool scale_pages(uint64_t *out, const struct side *side,
-                                                              uint64_t last, bool by_shift)
+ALWAYS_INLINE bool scale_as(uint64_t *out, const struct side *side, uint64_t last, bool by_shift)
 {
     const uint64_t *pages = side->layout.pages;
-    uint64_t stride = side->layout.page_stride, offset = side->layout.offset;
+    uint64_t stride = side->layout.page_stride, offset = side->layout.offset, rest = 0;
     int shift = by_shift ? __builtin_ctzll(stride) : 0;
-    word_pair seen = {0};
+    word_quad seen = {0};
     size_t i = 0, count = side->header.count;
-#pragma GCC unroll 4
-    for (; i + 2 <= count; i += 2) {
-        word_pair pair;
-        memcpy(&pair, pages + i, sizeof(pair));
-        seen |= pair | (last - pair);
-        pair = (by_shift ? pair << shift : pair * stride) + offset;
-        memcpy(out + i, &pair, sizeof(pair));
+#pragma GCC unroll 2
+    for (; i + 4 <= count; i += 4) {
+        word_quad quad;
+        memcpy(&quad, pages + i, sizeof(quad));
+        seen |= quad | (last - quad);
+        quad = (by_shift ? quad << shift : quad * stride) + offset;
+        memcpy(out + i, &quad, sizeof(quad));
     }
-    if (i < count) {
-        seen[0] |= pages[i] | (last - pages[i]);
+    for (; i < count; i++) {
+        rest |= pages[i] | (last - pages[i]);
         out[i] = pages[i] * stride + offset;
     }
-    return (seen[0] | seen[1]) >> 63 == 0;
+    return (seen[0] | seen[1] | seen[2] | seen[3] | rest) >> 63 == 0;
+}
+
+ALWAYS_INLINE bool scale(uint64_t *out, const struct side *side, uint64_t last)
+{
+    uint64_t stride = side->layout.page_stride;
+    return stride && !(stride & (stride - 1)) ? scale_as(out, side, last, true)
+                                              : scale_as(out, side, last, false);
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx2"))) static bool scale_avx2(uint64_t *out, const struct side *side, uint64_t last)
+{
+    return scale(out, side, last);
+}
+#endif
+
+static bool scale_pages(uint64_t *out, const struct side *side, uint64_t last)
+{
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2"))
+        return scale_avx2(out, side, last);
+#endif
+    return scale(out, side, last);
 }
 
 static int fail_page(const struct side *side, const gpurdma_region *region, uint64_t last)
@@ -119,9 +143,7 @@ static int encode_offsets(const struct side *side, const gpurdma_region *smalles
         return fail_page(side, smallest, 0);
     uint64_t room = smallest->size - side->span - side->layout.offset;
     uint64_t last = stride ? MIN(room / stride, INT64_MAX) : INT64_MAX;
-    bool fit = stride && !(stride & (stride - 1)) ? scale_pages(offsets, side, last, true)
-                                                  : scale_pages(offsets, side, last, false);
-    return fit ? 0 : fail_page(side, smallest, last);
+    return scale_pages(offsets, side, last) ? 0 : fail_page(side, smallest, last);
 }
 
 /* Returns the smallest region. */

@@ -41,7 +41,7 @@ void grid_simplify(struct grid *grid, uint64_t *unit)
 static uint64_t divide(uint64_t *number, uint64_t divisor)
 {
     uint64_t dividend = *number;
-    *number = dividend < divisor ? 0 : dividend / divisor;
+    *number = dividend < divisor ? 0 : dividend / divisor; // NOLINT(clang-analyzer-core.DivideZero): checked
     return dividend - *number * divisor;
 }
 

@@ -29,7 +29,7 @@ struct tour {
     bool (*visit)(struct tour *tour, struct span span);
     struct span *spans;
     size_t count;
-    struct span bounds;
+    struct span first, past_last;
     bool met;
 };
 
@@ -105,11 +105,31 @@ static bool show_side(struct tour *tour, struct side side, uint64_t budget)
     return false;
 }
 
+static int compare_starts(const void *left, const void *right)
+{
+    const struct span *a = left, *b = right;
+    if (a->space != b->space)
+        return a->space > b->space ? 1 : -1;
+    return (a->start > b->start) - (a->start < b->start);
+}
+
+/* A span that starts where this one ends. */
+static struct span past(struct span span)
+{
+    return (struct span){.space = span.space, .start = span.end};
+}
+
+static bool is_before(struct span a, struct span b)
+{
+    return compare_starts(&a, &b) < 0;
+}
+
 static bool survey(struct tour *tour, struct span span)
 {
-    tour->bounds.start = tour->count ? MIN(tour->bounds.start, span.start) : span.start;
-    tour->bounds.end = MAX(tour->bounds.end, span.end);
-    tour->count++;
+    if (!tour->count++ || is_before(span, tour->first))
+        tour->first = span;
+    if (is_before(tour->past_last, past(span)))
+        tour->past_last = past(span);
     return false;
 }
 
@@ -117,14 +137,6 @@ static bool collect(struct tour *tour, struct span span)
 {
     tour->spans[tour->count++] = span;
     return false;
-}
-
-static int compare_starts(const void *left, const void *right)
-{
-    const struct span *a = left, *b = right;
-    if (a->space != b->space)
-        return a->space > b->space ? 1 : -1;
-    return (a->start > b->start) - (a->start < b->start);
 }
 
 /* Spans of one side may overlap each other, so each end becomes the highest end so far. */
@@ -142,11 +154,11 @@ static void sort_spans(struct span *spans, size_t count)
 
 static bool probe(struct tour *tour, struct span span)
 {
-    const struct span *sorted = tour->spans, past = {.space = span.space, .start = span.end};
+    const struct span *sorted = tour->spans;
     size_t low = 0, high = tour->count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (compare_starts(&sorted[middle], &past) < 0)
+        if (is_before(sorted[middle], past(span)))
             low = middle + 1;
         else
             high = middle;
@@ -179,8 +191,8 @@ static enum cause compare(struct side a, struct side b, enum view view, uint64_t
         enum cause cause = search(tour, a, GLANCE_SPANS, b, GLANCE_SPANS);
         return cause ? cause : CAUSE_TOO_BIG;
     }
-    if (!one.count || !other.count || one.bounds.end <= other.bounds.start ||
-        other.bounds.end <= one.bounds.start)
+    if (!one.count || !other.count || !is_before(other.first, one.past_last) ||
+        !is_before(one.first, other.past_last))
         return CAUSE_NONE;
     return one.count <= other.count ? search(tour, a, one.count, b, other.count)
                                     : search(tour, b, other.count, a, one.count);

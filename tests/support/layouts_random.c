@@ -1,4 +1,5 @@
 /* Draws layouts. None takes more than four times its size in a store. */
+#include "tests/support/check.h"
 #include "tests/support/cleanup.h"
 #include "tests/support/layouts.h"
 #include "tests/support/pattern.h"
@@ -39,6 +40,7 @@ static uint64_t take_divisor(uint64_t *random, uint64_t *number, uint64_t most)
             divisor *= factor;
         }
     }
+    require(divisor > 0);
     return divisor;
 }
 

@@ -132,7 +132,7 @@ static uint64_t make_fields(unsigned short seed[3], struct sample *sample)
     for (size_t i = 0; i < layout->count; record += fields[i++].bytes)
         fields[i].bytes = !i || (mixed && below(seed, 2)) ? element_size(seed) : fields[i - 1].bytes;
     uint64_t stride = record + gap * layout->count;
-    layout->unit = 1 + below(seed, SAMPLE_MAX / stride);
+    layout->unit = 1 + below(seed, SAMPLE_MAX / MAX(stride, 1));
     for (size_t i = 0; i < layout->count; i++) {
         fields[i].offset = at;
         fields[i].stride = structs ? stride : fields[i].bytes;

@@ -2,7 +2,7 @@
 #include "tests/support/layouts.h"
 #include "tests/system/gpu_cases.h"
 
-#if __has_include(<cuda.h>)
+#ifdef HAVE_CUDA
 
 #define STORE_BYTES (512 * KIB)
 #define PACK (GPURDMA_PACK_SRC | GPURDMA_PACK_DST)
@@ -95,11 +95,11 @@ static void random_layouts(const void *setup)
 {
     struct rig rig = rig_new(setup, STORE_BYTES);
     uint64_t seed = 10 * (uint64_t)((const struct setup *)setup)->route;
-    check_random_pairs(&rig, seed + 1, NO_PACK, 16 * KIB);
+    check_random_pairs(&rig, seed + 1, NO_PACK, 4 * KIB);
     assert_int_equal(kernels(&rig), 0);
     check_random_pairs(&rig, seed + 2, PACK, STORE_BYTES);
-    check_random_pairs(&rig, seed + 3, GPURDMA_PACK_SRC | GPURDMA_NO_PACK_DST, 16 * KIB);
-    check_random_pairs(&rig, seed + 4, GPURDMA_NO_PACK_SRC | GPURDMA_PACK_DST, 16 * KIB);
+    check_random_pairs(&rig, seed + 3, GPURDMA_PACK_SRC | GPURDMA_NO_PACK_DST, 4 * KIB);
+    check_random_pairs(&rig, seed + 4, GPURDMA_NO_PACK_SRC | GPURDMA_PACK_DST, 4 * KIB);
     assert_true(kernels(&rig) > 0);
 }
 

@@ -34,7 +34,9 @@ static const struct {
                        "no path between these regions meets the request; allow more channels, and "
                        "see gpurdma_query and 'gpurdmactl peers' for those that exist"},
     [CAUSE_BOTH_REMOTE] = {EOPNOTSUPP, "both regions are on other nodes; copy through a region of this node"},
-    [CAUSE_QUOTA] = {EDQUOT, "a limit on regions, tokens, leases or clients is reached; release some"},
+    [CAUSE_QUOTA] = {EDQUOT,
+                     "a limit on regions, tokens, leases, layouts or clients is reached; release some, or "
+                     "for shared regions and files raise the daemon's LimitNOFILE= and vm.max_map_count"},
     [CAUSE_REVOKED] = {EKEYREVOKED,
                        "the owner revoked the token or released the region; ask for a new token"},
     [CAUSE_UNKNOWN_GRANT] = {EKEYREVOKED,

@@ -92,6 +92,9 @@ void staged_abandon(struct client *client, enum cause cause)
     staged_poll(client);
     staged->abandoned = cause;
     task_cancel(&staged->waking);
+    /* A stopped thread may yet do these, so they count as unanswered. */
+    list_for_each (struct op, posted, &staged->running, link)
+        posted->word.serial = posted->kind == OP_ATOMIC;
     for (struct op *op; (op = list_pop(&staged->running, struct op, link)) ||
                         (op = list_pop(&staged->waiting, struct op, link));)
         op_finish(client->node, op, cause);

@@ -7,6 +7,8 @@
 #include "daemon/engine/flow.h"
 #include "proto/text.h"
 
+#define GREETING_LIMIT (30 * SECOND)
+
 void client_unref(struct client *client)
 {
     if (--client->refs)
@@ -54,6 +56,7 @@ static void finish_closing(struct waiter *waiter)
     say_last_words(client);
     client->closed = true;
     task_cancel(&client->expulsion);
+    timer_clear(node, &client->greeting);
     list_remove(&client->in_node);
     node->control->client_count--;
     engine_changed(node);
@@ -110,6 +113,11 @@ void client_expel(struct client *client, const char *why)
     control_post(client->node, &client->expulsion);
 }
 
+static void expel_silent(struct timer *timer)
+{
+    client_expel(container_of(timer, struct client, greeting), "it connected and said nothing");
+}
+
 static struct client *allocate(struct node *node)
 {
     struct client *client = calloc(1, sizeof(*client));
@@ -134,6 +142,8 @@ struct client *client_new(struct node *node, pid_t pid, uid_t uid)
         return NULL;
     client->pid = pid;
     client->uid = uid;
+    client->greeting.fire = expel_silent;
+    timer_set(node, &client->greeting, node->now + GREETING_LIMIT);
     list_append(&node->clients, &client->in_node);
     node->control->client_count++;
     return client;

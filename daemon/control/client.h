@@ -32,14 +32,17 @@ struct client {
     unsigned pending_count, releases;
     struct waiter farewell;
     struct task expulsion;
+    struct timer greeting;
 
     struct intake intake;
     struct staged staged;
     struct handles handles;
     struct flow *flows;
     struct list grants, leases;
-    size_t granted_members, lease_count, section_bytes;
-    unsigned unreleased; /* regions */
+    size_t granted_members, lease_count, layout_bytes;
+    unsigned parts;                     /* of its spreads */
+    uint64_t descriptors, mapped_bytes; /* that its regions hold */
+    unsigned unreleased;                /* regions */
     uint64_t requests, bytes;
 };
 

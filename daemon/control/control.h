@@ -10,7 +10,8 @@ struct control {
     struct event *accepting, *retrying;
     uint64_t last_client_id;
     unsigned client_count;
-    int own_pidfd; /* or -1 */
+    uint64_t descriptors_each, mapped_bytes_each; /* what one client's regions may hold */
+    int own_pidfd;                                /* or -1 */
 
     enum { STOP_SETTLING, STOP_CLOSING_CLIENTS, STOP_CLOSING_POOL } stop_stage;
     bool stopped_cleanly;

@@ -39,6 +39,7 @@ static void call_hello(const struct call *call)
         return;
     }
     client->greeted = true;
+    timer_clear(node, &client->greeting);
     text_clean(client->job, sizeof(client->job), hello->job);
     client->restating = hello->restating && hello->rings;
     node->registry->restating_clients += client->restating;

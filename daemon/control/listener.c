@@ -4,9 +4,11 @@
 #include <libgen.h>
 #include <stdio.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/sysinfo.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -74,12 +76,33 @@ static int listen_on(struct control *control, const char *path, struct failure *
     return 0;
 }
 
+/* A shared region takes a descriptor and a mapping, and no client gets more than half of either. Regions may
+ * overlap, so a client may map more than there is memory, but not so much that addresses run out. */
+static void set_quotas(struct control *control)
+{
+    struct rlimit descriptors = {0};
+    struct sysinfo machine = {0};
+    char mappings[32] = "65530";
+    getrlimit(RLIMIT_NOFILE, &descriptors);
+    sysinfo(&machine);
+    FILE *file = fopen("/proc/sys/vm/max_map_count", "re");
+    if (file) {
+        if (!fgets(mappings, sizeof(mappings), file))
+            log_debug("cannot read vm.max_map_count");
+        fclose(file);
+    }
+    control->descriptors_each = MIN(descriptors.rlim_cur, strtoull(mappings, NULL, 10)) / 2;
+    control->mapped_bytes_each =
+        MAX(4 * ((uint64_t)machine.totalram + machine.totalswap) * machine.mem_unit, MIB * MIB);
+}
+
 int control_open(struct node *node, struct failure *failure)
 {
     struct control *control = node->control = calloc(1, sizeof(*control));
     if (!control)
         return failure_set(failure, CAUSE_NO_MEMORY, "out of memory");
     control->node = node;
+    set_quotas(control);
     control->own_pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
     if (listen_on(control, node->options.socket, failure) < 0)
         return -EINVAL;

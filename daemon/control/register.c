@@ -7,6 +7,7 @@
 #include "daemon/channels/gpu/gpu.h"
 #include "daemon/channels/verbs/verbs.h"
 #include "daemon/control/call.h"
+#include "daemon/control/control.h"
 #include "daemon/control/socket.h"
 #include "proto/shm.h"
 #include "proto/text.h"
@@ -112,7 +113,8 @@ static void settle_ways(struct registration *registration, struct entry *entry)
         region->ways |= WAY_IPC;
     else if (entry->spec->export)
         add_reason(region, "no ipc way: ", entry->import.failure.text);
-    if (!(region->ways & (WAY_SHARED | WAY_IPC | WAY_FILE)) && entry->spec->may_stage && client->staged.bounce)
+    if (!(region->ways & (WAY_SHARED | WAY_IPC | WAY_FILE)) && entry->spec->may_stage &&
+        client->staged.bounce)
         region->ways |= WAY_STAGED;
 
     if (!region->ways)
@@ -171,8 +173,8 @@ static int reach_memory(struct registration *registration, const struct entry *e
     struct region *region = entry->region;
     struct failure *failure = &registration->failure;
     if (spec->file)
-        return file_attach(region, message_take_fd(&registration->message, entry->first_fd), spec->file_offset,
-                           failure);
+        return file_attach(region, message_take_fd(&registration->message, entry->first_fd),
+                           spec->file_offset, failure);
     if (spec->shared) {
         int fd = message_take_fd(&registration->message, entry->first_fd);
         if (region_map(region, fd, spec->shared_offset, failure) < 0)
@@ -208,6 +210,8 @@ static size_t count_fds(const Ctl__RegionSpec *spec)
 static enum cause check_specs(const struct call *call)
 {
     const Ctl__Register *add = call->body->add;
+    const struct client *client = call->client;
+    uint64_t descriptors = client->descriptors, mapped_bytes = client->mapped_bytes;
     size_t fds = 0;
     for (size_t i = 0; i < add->n_regions; i++) {
         const Ctl__RegionSpec *spec = add->regions[i];
@@ -215,10 +219,15 @@ static enum cause check_specs(const struct call *call)
             (spec->gpu ? spec->shared : spec->dmabuf || spec->export))
             return CAUSE_INVALID;
         fds += count_fds(spec);
+        descriptors += spec->shared || spec->file;
+        mapped_bytes += spec->shared ? spec->size : 0;
     }
     if (!add->n_regions || fds != call->message->fd_count)
         return CAUSE_INVALID;
-    return call->client->unreleased + add->n_regions > CLIENT_REGIONS_MAX ? CAUSE_QUOTA : CAUSE_NONE;
+    const struct control *control = client->node->control;
+    bool fits = client->unreleased + add->n_regions <= CLIENT_REGIONS_MAX &&
+                descriptors <= control->descriptors_each && mapped_bytes <= control->mapped_bytes_each;
+    return fits ? CAUSE_NONE : CAUSE_QUOTA;
 }
 
 static bool add_entry(struct registration *registration, const Ctl__RegionSpec *spec, size_t *next_fd)
@@ -226,6 +235,8 @@ static bool add_entry(struct registration *registration, const Ctl__RegionSpec *
     struct region *region = region_new(registration->client->node, spec->size);
     if (!region)
         return false;
+    region->holds_descriptor = spec->shared || spec->file;
+    region->holds_mapping = spec->shared;
     region_set_owner(region, registration->client, spec->handle);
     region->gpu = spec->gpu;
     region->read_only = spec->read_only;

@@ -228,6 +228,7 @@ static void note_success(struct chunk *chunk)
         transfer->plan.path = (uint32_t)chunk->op.word.previous;
     } else if (chunk->op.kind == OP_RELAY) {
         transfer->answer = chunk->op.word.previous;
+        transfer->unknown |= chunk->op.may_land;
     } else if (*chunk->step == STEP_MOVE) {
         claim_release(&chunk->src_slot);
         if (transfer->src.region->remote)

@@ -5,6 +5,9 @@
 #include "daemon/peers/link.h"
 
 #define IDLE_FLOWS_KEPT 64U
+/* Small chunks finish at once and failed checks cost no budget, so the budget alone does not bound a turn. */
+#define EFFORT_EACH_TURN MIB
+#define EFFORT_EACH_CHUNK (4 * KIB)
 #define PROGRESS_COUNTS_FOR (50 * MILLISECOND)
 /* A flow that makes no progress for this long gives back the staging that its waiting chunks hold. The limit
  * doubles each time, so that a party which is merely slow still gets there. */
@@ -58,6 +61,23 @@ static unsigned budget_of(const struct flow *flow, unsigned priority)
     return MAX(FLOW_BUDGET / sharers, 1);
 }
 
+static bool take_turn(struct flow *flow, const struct transfer *transfer)
+{
+    struct node *node = flow->client->node;
+    if (flow->turn != node->engine.turn)
+        flow->effort = 0;
+    flow->turn = node->engine.turn;
+    if (flow->effort >= EFFORT_EACH_TURN) {
+        engine_postpone(node, &flow->issuing);
+        return false;
+    }
+    const struct ring_request *request = &transfer->request;
+    flow->effort += EFFORT_EACH_CHUNK + MIN(request->size, 4 * EFFORT_EACH_CHUNK);
+    if (!transfer->checked)
+        flow->effort += (uint64_t)request->src_layout_bytes + request->dst_layout_bytes;
+    return true;
+}
+
 static void issue(struct task *task)
 {
     struct flow *flow = container_of(task, struct flow, issuing);
@@ -69,7 +89,10 @@ static void issue(struct task *task)
             if (flow->spent[priority] &&
                 flow->spent[priority] >= (budget ? budget : (budget = budget_of(flow, priority))))
                 break;
-            transfer_issue(container_of(queue->next, struct transfer, in_flow));
+            struct transfer *transfer = container_of(queue->next, struct transfer, in_flow);
+            if (!take_turn(flow, transfer))
+                break;
+            transfer_issue(transfer);
         }
     }
     flow_put(flow);

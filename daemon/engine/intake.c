@@ -13,6 +13,7 @@
 #include "proto/shm.h"
 
 #define TAKEN_EACH_TURN BATCH_MAX
+#define LAYOUT_BYTES_EACH_TURN (32 * MIB) /* enough to keep most fan-outs together */
 #define BATCH_PIECE_MAX (32 * KIB)
 #define BATCH_BYTES_MAX MIB
 #define PLAIN_BYTES offsetof(struct ring_request, deadline)
@@ -24,6 +25,7 @@ struct gathering {
     bool open;
     struct spread *fan_out; /* that first has joined */
     unsigned fan_out_count;
+    uint64_t layout_bytes; /* that the turn's requests have had read at once */
 };
 
 static bool is_small_copy(const struct ring_request *request)
@@ -161,6 +163,11 @@ static bool take(struct client *client, struct gathering *gathering, uint64_t id
     read_options(&request, &intake->rings->requests[slot]);
     if ((intake->awaits_message = must_await_message(client, &request)))
         return false;
+    if (request.fan_out || (request.flags & (RING_SRC_SECTIONS | RING_DST_SECTIONS))) {
+        if (gathering->layout_bytes > LAYOUT_BYTES_EACH_TURN)
+            return false;
+        gathering->layout_bytes += (uint64_t)request.src_layout_bytes + request.dst_layout_bytes;
+    }
     choose_fan_out(client, gathering, &request);
     gathering->first = request;
     gathering->open = true;

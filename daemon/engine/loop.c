@@ -77,6 +77,12 @@ void engine_defer(struct node *node, struct task *task)
         list_append(&node->engine.deferred, &task->link);
 }
 
+void engine_postpone(struct node *node, struct task *task)
+{
+    task_cancel(task);
+    list_append(&node->engine.postponed, &task->link);
+}
+
 void waiter_init(struct waiter *waiter, void (*check)(struct waiter *))
 {
     list_init(&waiter->link);
@@ -122,12 +128,12 @@ static bool run_pollers(struct node *node)
     bool progress = false;
     list_take(&due, active);
     for (struct poller *poller; (poller = list_pop(&due, struct poller, link));) {
-        if (has_idled(node, poller->busy_at)) {
-            if (!poller->arm(poller))
-                poller_activate(node, poller);
+        if (!has_idled(node, poller->busy_at))
+            list_append(active, &poller->link);
+        else if (poller->arm(poller))
             continue;
-        }
-        list_append(active, &poller->link);
+        else
+            poller_activate(node, poller);
         if (!poller->poll(poller))
             continue;
         progress = true;
@@ -167,7 +173,8 @@ static bool settle(struct engine *engine)
 static bool has_work(const struct engine *engine)
 {
     return !list_empty(&engine->pollers) || !list_empty(&engine->finished_ops) ||
-           !list_empty(&engine->deferred) || engine->changed || engine->quit;
+           !list_empty(&engine->deferred) || !list_empty(&engine->postponed) || engine->changed ||
+           engine->quit;
 }
 
 bool engine_claim_wake(struct node *node)
@@ -202,6 +209,9 @@ static void take_turn(struct node *node)
     pthread_mutex_lock(&node->lock);
     node->now = clock_now();
     node->engine.asleep = false;
+    node->engine.turn++;
+    for (struct task *task; (task = list_pop(&node->engine.postponed, struct task, link));)
+        engine_defer(node, task);
 }
 
 static void *run_engine(void *argument)
@@ -243,6 +253,7 @@ int engine_open(struct node *node)
     list_init(&engine->waiters);
     list_init(&engine->finished_ops);
     list_init(&engine->deferred);
+    list_init(&engine->postponed);
     engine->epoll = epoll_create1(EPOLL_CLOEXEC);
     engine->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     /* Edge-triggered, so that it never has to be read. */

@@ -56,7 +56,8 @@ struct engine {
     struct load load;                   /* of the flows within this node */
     struct watch **watches;             /* by descriptor, since an event can outlive its watch */
     size_t watch_capacity;
-    struct list pollers, waiters, finished_ops, deferred;
+    struct list pollers, waiters, finished_ops, deferred, postponed;
+    uint64_t turn;
     struct timer *timers; /* the earliest */
 };
 
@@ -81,6 +82,9 @@ uint64_t engine_turn_bytes(const struct node *node, unsigned priority);
 
 /* Runs the task at the end of the turn, so that what the turn has queued goes out in one batch. */
 void engine_defer(struct node *node, struct task *task);
+
+/* Runs it at the end of the next turn: its owner has had its share of this one. */
+void engine_postpone(struct node *node, struct task *task);
 
 /* A zeroed timer with fire set is ready for use. Setting it again moves it. */
 void timer_set(struct node *node, struct timer *timer, uint64_t when);

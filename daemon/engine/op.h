@@ -49,7 +49,8 @@ struct op {
     bool streaming;  /* the whole copy is far larger than the cache */
     bool durable;    /* a sync follows the whole copy */
     bool own_source; /* src is the requester's own region */
-    /* The channel gathers or scatters that side's pieces in bulk: TCP through a buffer, the GPU by a kernel. */
+    /* The channel gathers or scatters that side's pieces in bulk: TCP through a buffer, the GPU by a kernel.
+     */
     bool pack_src, pack_dst;
     struct place src, dst;
 
@@ -63,6 +64,7 @@ struct op {
     struct word_op word;
 
     struct buffer *body; /* what follows the target in a FORWARD or RELAY frame */
+    bool may_land;       /* a relay's answer: bytes for a destination that it failed are still about */
 
     uint64_t scratch[16]; /* the channel's */
 };

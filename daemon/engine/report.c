@@ -54,8 +54,9 @@ static struct ring_result result_of(const struct transfer *transfer)
 {
     uint64_t bytes = transfer_bytes_in_place(transfer);
     enum cause cause = final_cause(transfer, bytes);
-    bool unknown = cause && (transfer->unknown || chunks_may_land(transfer) ||
-                             (transfer->spread && spread_may_land(transfer)));
+    bool missed_riders = buffer_size(&transfer->riders) && transfer->answer;
+    bool unknown = (cause || missed_riders) && (transfer->unknown || chunks_may_land(transfer) ||
+                                                (transfer->spread && spread_may_land(transfer)));
     /* Bytes can be sent again by the next daemon, but a word that may have changed cannot. */
     if (cause == CAUSE_RETRY && unknown && transfer->word_pending && bytes == transfer->request.size)
         cause = CAUSE_DAEMON_LOST;

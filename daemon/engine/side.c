@@ -6,20 +6,24 @@
 
 #define LAYOUT_SLACK 4096U /* for headers, dimensions and fields */
 /* Sections are read when their request arrives, so those of queued requests add up. */
-#define CLIENT_SECTION_BYTES_MAX (1024 * MIB)
+#define CLIENT_LAYOUT_BYTES_MAX (1024 * MIB)
 
-struct blob *blob_new(size_t bytes)
+struct blob *blob_new(struct client *client, size_t bytes)
 {
     struct blob *blob = malloc(sizeof(*blob) + bytes);
-    if (blob)
-        blob->refs = 1;
+    if (!blob)
+        return NULL;
+    *blob = (struct blob){1, client, bytes};
+    client->layout_bytes += bytes;
     return blob;
 }
 
 void blob_unref(struct blob *blob)
 {
-    if (blob && --blob->refs == 0)
-        free(blob);
+    if (!blob || --blob->refs)
+        return;
+    blob->client->layout_bytes -= blob->bytes;
+    free(blob);
 }
 
 static struct handle *count_request(struct handle *handle)
@@ -43,7 +47,9 @@ static enum cause read_arena(struct side *side, struct client *client, uint64_t 
         return CAUSE_TOO_BIG;
     if (bytes % sizeof(uint64_t) || bytes > LAYOUT_SLACK + MIN(size, LAYOUT_ENTRIES_MAX) * entry_bytes)
         return CAUSE_INVALID;
-    if (!(side->blob = blob_new(bytes)))
+    if (client->layout_bytes + bytes > CLIENT_LAYOUT_BYTES_MAX)
+        return CAUSE_QUOTA;
+    if (!(side->blob = blob_new(client, bytes)))
         return CAUSE_NO_MEMORY;
     return pread(client->intake.arena, side->blob->words, bytes, (off_t)at) == bytes ? CAUSE_NONE
                                                                                      : CAUSE_INVALID;
@@ -67,16 +73,14 @@ static bool sections_are_sound(const struct sections *sections, uint64_t size)
     return begin == size;
 }
 
-static enum cause take_handles(struct side *side, struct client *client, const struct sections *sections,
-                               size_t bytes)
+static enum cause take_handles(struct side *side, struct client *client, const struct sections *sections)
 {
     size_t most = MIN(sections->count, client->handles.capacity);
     struct spanned *spanned = malloc(sizeof(*spanned) + most * sizeof(void *));
     if (!spanned)
         return CAUSE_NO_MEMORY;
-    *spanned = (struct spanned){client, sections, bytes, 0};
+    *spanned = (struct spanned){client, sections, 0};
     side->spanned = spanned;
-    client->section_bytes += bytes;
 
     uint64_t walk = ++client->handles.walks;
     for (uint32_t i = 0; i < sections->count; i++) {
@@ -96,8 +100,6 @@ enum cause side_take_sections(struct side *side, struct client *client, uint64_t
 {
     if (bytes < sizeof(struct sections))
         return CAUSE_INVALID;
-    if (client->section_bytes + bytes > CLIENT_SECTION_BYTES_MAX)
-        return CAUSE_QUOTA;
     enum cause cause =
         read_arena(side, client, at, bytes, size, sizeof(struct section) + 2 * sizeof(uint64_t));
     if (cause)
@@ -108,7 +110,7 @@ enum cause side_take_sections(struct side *side, struct client *client, uint64_t
         return CAUSE_INVALID;
     cause = extent_decode((const uint8_t *)sections + table, bytes - table,
                           sections->repeat ? sections->entries[0].end : size, INT64_MAX, &side->extent);
-    return cause ? cause : take_handles(side, client, sections, bytes);
+    return cause ? cause : take_handles(side, client, sections);
 }
 
 void side_end_request(struct node *node, struct side *side)
@@ -124,8 +126,6 @@ void side_free(struct side *side)
     struct handle *const *handles;
     for (uint32_t i = side_handles(side, &handles); i-- > 0;)
         handle_unref(handles[i]);
-    if (side->spanned)
-        side->spanned->client->section_bytes -= side->spanned->bytes;
     free(side->spanned);
     region_unref(side->region);
     blob_unref(side->blob);

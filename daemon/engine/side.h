@@ -9,17 +9,18 @@ struct client;
 /* An encoded layout, shared by a transfer and its parts. */
 struct blob {
     unsigned refs;
+    struct client *client; /* whose limit it counts against; its transfers keep it */
+    size_t bytes;
     uint64_t words[];
 };
 
-struct blob *blob_new(size_t bytes);
+struct blob *blob_new(struct client *client, size_t bytes);
 void blob_unref(struct blob *blob);
 
 /* What a side has in addition when it spans regions. */
 struct spanned {
     struct client *client;
     const struct sections *sections; /* in the blob */
-    size_t bytes;                    /* that count against the client's limit */
     uint32_t handle_count;
     struct handle *handles[]; /* each once */
 };

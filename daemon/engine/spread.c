@@ -1,11 +1,14 @@
 #include "daemon/engine/spread.h"
 
+#include <errno.h>
+
 #include "daemon/control/client.h"
 #include "daemon/memory/staging.h"
 #include "daemon/peers/link.h"
 #include "daemon/remote/destination.h"
 
 #define PARTS_EACH_MEMBER 256U
+#define PARTS_EACH_CLIENT 2048U /* past these, a member has one at a time */
 #define RELAYED_PARTS 8U
 #define GATHERING_LIMIT (100 * MILLISECOND) /* members that take longer to resolve go alone */
 
@@ -35,8 +38,9 @@ struct part {
     struct spread *spread;
     struct list link;
     uint64_t position, size;
-    member_set members;  /* those that still care */
-    member_set sent_for; /* of a relayed part, else 0 */
+    member_set members;   /* those that still care */
+    member_set sent_for;  /* of a relayed part, else 0 */
+    bool waits_to_repeat; /* it has no transfer: the bytes are sent when its quarantine ends */
     struct ring_result result;
     struct timer quarantine;
 };
@@ -70,9 +74,11 @@ static void note_result(struct errand *errand, const struct ring_result *result)
 {
     struct part *part = container_of(errand, struct part, errand);
     struct node *node = part->spread->client->node;
+    bool relay_is_lost = result->status == -EHOSTUNREACH; /* then most of the timeout has passed */
     part->result = *result;
-    if (part->sent_for && (result->flags & RING_OUTCOME_UNKNOWN) && (part->members & part->spread->moving))
-        timer_set(node, &part->quarantine, node->now + node->options.peer_timeout / 5);
+    if (part->sent_for && result->cause && (result->flags & RING_OUTCOME_UNKNOWN) &&
+        (part->members & part->spread->moving))
+        timer_set(node, &part->quarantine, node->now + node->options.peer_timeout / (relay_is_lost ? 5 : 1));
     else
         queue_ended(part);
 }
@@ -89,6 +95,7 @@ static struct part *new_part(struct spread *spread, member_set members, uint64_t
                           .members = members,
                           .quarantine.fire = end_quarantine};
     list_append(&spread->parts, &part->link);
+    spread->client->parts++;
     return part;
 }
 
@@ -130,7 +137,9 @@ static uint64_t start_own_part(struct spread *spread, uint64_t index, uint64_t p
 static void start_own_parts(struct spread *spread, uint64_t index)
 {
     struct transfer *member = spread->members[index].transfer;
-    while (member->next < member->request.size && spread->members[index].own_parts < PARTS_EACH_MEMBER) {
+    while (member->next < member->request.size &&
+           spread->members[index].own_parts <
+               (spread->client->parts < PARTS_EACH_CLIENT ? PARTS_EACH_MEMBER : 1)) {
         uint64_t size = start_own_part(spread, index, member->next, member->request.size - member->next);
         if (!size)
             return;
@@ -188,10 +197,14 @@ static bool start_relayed_part(struct spread *spread, const struct transfer *fir
     while ((listed = list_riders(spread, position, size, &riders)) && size > 1 &&
            buffer_size(&riders) > FRAME_LENGTH_MAX - sizeof(struct frame_target))
         size /= 2;
-    struct part *part = listed && buffer_size(&riders) <= FRAME_LENGTH_MAX - sizeof(struct frame_target)
-                            ? new_part(spread, spread->riding, position, size)
-                            : NULL;
+    /* A handle of its own, so that the part goes on for the others when that rider's is released. */
+    relay.handle =
+        listed && buffer_size(&riders) <= FRAME_LENGTH_MAX - sizeof(struct frame_target)
+            ? handle_new_attached(&relay.handle->grant_id, relay.handle->grant, relay.handle->member)
+            : NULL;
+    struct part *part = relay.handle ? new_part(spread, spread->riding, position, size) : NULL;
     if (!part) {
+        handle_unref(relay.handle);
         buffer_free(&riders);
         return false;
     }
@@ -208,6 +221,7 @@ static bool start_relayed_part(struct spread *spread, const struct transfer *fir
     order.dst = relay;
     order.riders = riders;
     transfer_run(spread->client, &order, &part->errand);
+    handle_unref(relay.handle);
     return true;
 }
 
@@ -224,11 +238,34 @@ static void end_own_part(struct spread *spread, const struct part *part, uint64_
 {
     struct transfer *member = spread->members[index].transfer;
     spread->members[index].own_parts--;
+    if (part->waits_to_repeat && !member->cause) {
+        start_own_part(spread, index, part->position, part->size);
+        return;
+    }
     member->unknown |= part->result.flags & RING_OUTCOME_UNKNOWN;
     if (!member->plan.path)
         member->plan.path = part->result.path;
     if (part->result.cause)
         fail_member(member, part->position + part->result.value, part->result.cause);
+}
+
+/* A relay gave up on bytes that may still be on their way. Within the peer timeout they have landed, or their
+ * receiver has closed that connection. Only the source waits for that: a relay would hold up the others. */
+static void repeat_later(struct spread *spread, const struct part *missed, uint64_t index)
+{
+    struct transfer *member = spread->members[index].transfer;
+    struct node *node = spread->client->node;
+    struct part *part =
+        spread->part_limit ? NULL : new_part(spread, only(index), missed->position, missed->size);
+    if (!part) {
+        member->unknown = true;
+        fail_member(member, missed->position, spread->part_limit ? CAUSE_DEADLINE : CAUSE_NO_MEMORY);
+        return;
+    }
+    part->waits_to_repeat = true;
+    part->result.flags = RING_OUTCOME_UNKNOWN;
+    spread->members[index].own_parts++;
+    timer_set(node, &part->quarantine, node->now + node->options.peer_timeout);
 }
 
 static void end_relayed_part(struct spread *spread, const struct part *part, uint64_t index)
@@ -250,7 +287,10 @@ static void end_relayed_part(struct spread *spread, const struct part *part, uin
     if (!part->result.cause || side_link(&dst)->state != LINK_UP || part->result.cause == CAUSE_NO_PATH)
         spread->riding &= ~only(index);
     spread->client->node->counters.relay_bypasses++;
-    start_own_part(spread, index, part->position, part->size);
+    if (!part->result.cause && (part->result.flags & RING_OUTCOME_UNKNOWN))
+        repeat_later(spread, part, index);
+    else
+        start_own_part(spread, index, part->position, part->size);
 }
 
 static void end_parts(struct spread *spread)
@@ -259,6 +299,7 @@ static void end_parts(struct spread *spread)
         spread->relayed_parts -= part->sent_for != 0;
         for_each_member (index, part->members)
             (part->sent_for ? end_relayed_part : end_own_part)(spread, part, index);
+        spread->client->parts--;
         free(part);
     }
 }

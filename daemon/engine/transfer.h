@@ -21,7 +21,7 @@ struct batch {
 /* Whoever runs a transfer that is no request of a ring's. */
 struct errand {
     /* Takes the result, perhaps from within transfer_run, and must end no transfer. A relayed chunk's value
-     * has a bit for each rider that it did not reach. */
+     * has a bit for each rider that it did not reach, and its outcome is unknown if it may yet. */
     void (*done)(struct errand *errand, const struct ring_result *result);
     struct transfer *transfer; /* until then */
 };

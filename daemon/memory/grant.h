@@ -34,7 +34,7 @@ struct grant {
 
     /* A peer's. */
     struct link *link;
-    bool asked;
+    uint64_t asked;     /* the serial of the Resolve that awaits its answer, or 0 */
     unsigned failures;  /* counts the times that it was refused, drained or lost... */
     enum cause failure; /* ...and this is why, the last time */
 };

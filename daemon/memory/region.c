@@ -68,8 +68,11 @@ static void mark_released(struct work *work)
 {
     struct region *region = container_of(work, struct region, unmapping);
     region->released = true;
-    if (region->client)
+    if (region->client) {
         region->client->unreleased--;
+        region->client->descriptors -= region->holds_descriptor;
+        region->client->mapped_bytes -= region->holds_mapping ? region->size : 0;
+    }
     engine_changed(region->node);
     region_unref(region);
 }
@@ -120,6 +123,8 @@ void region_set_owner(struct region *region, struct client *client, uint32_t han
     region->client = client_ref(client);
     region->handle = handle;
     client->unreleased++;
+    client->descriptors += region->holds_descriptor;
+    client->mapped_bytes += region->holds_mapping ? region->size : 0;
 }
 
 void region_unref(struct region *region)

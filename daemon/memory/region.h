@@ -28,8 +28,9 @@ struct region {
     uint64_t size;
     unsigned ways;
     bool gpu, remote, read_only, write_only;
-    uint8_t misalignment; /* its address modulo 8 */
-    char *why;            /* or NULL */
+    bool holds_descriptor, holds_mapping; /* and so counts against its owner's quotas */
+    uint8_t misalignment;                 /* its address modulo 8 */
+    char *why;                            /* or NULL */
 
     /* The shared way: the region starts fd_offset bytes into the memfd, and is mapped at base. */
     uint8_t *base;

@@ -1,7 +1,12 @@
 #include <stdlib.h>
 
+#include "daemon/memory/grant.h"
 #include "daemon/peers/link.h"
 #include "daemon/remote/atomics.h"
+
+/* A staged word waits for its owner, who may be stopped, so such words get only some of the slots. */
+#define STAGED_SLOTS (WIRE_ATOMIC_SLOTS * 3 / 4)
+#define STAGED_SLOTS_EACH_OWNER 48U
 
 struct atomic_slots {
     struct link *link;
@@ -11,6 +16,11 @@ struct atomic_slots {
     uint64_t last_serial;
     uint32_t free_count;
     uint16_t free_slots[WIRE_ATOMIC_SLOTS];
+    uint32_t staged_count;
+    struct staged_slot {
+        uint64_t owner;
+        uint32_t slot;
+    } staged[STAGED_SLOTS];
 };
 
 /* Which list of ours the op is on, if any, is kept in the op's scratch. */
@@ -27,6 +37,32 @@ static bool find_lane(struct link *link, struct op *op)
     return op->lane->up;
 }
 
+static bool take_slot(struct atomic_slots *slots, struct op *op)
+{
+    uint32_t slot = slots->free_slots[slots->free_count - 1];
+    if (!(op->dst.region->ways & WAY_SHARED)) {
+        uint32_t owners = 0;
+        for (uint32_t i = 0; i < slots->staged_count; i++)
+            owners += slots->staged[i].owner == op->grant->owner;
+        if (owners == STAGED_SLOTS_EACH_OWNER || slots->staged_count == STAGED_SLOTS)
+            return false;
+        slots->staged[slots->staged_count++] = (struct staged_slot){op->grant->owner, slot};
+    }
+    slots->free_count--;
+    op->word.slot = slot;
+    op->word.serial = ++slots->last_serial;
+    return true;
+}
+
+static void give_slot_back(struct atomic_slots *slots, struct op *op)
+{
+    for (uint32_t i = 0; i < slots->staged_count; i++)
+        if (slots->staged[i].slot == op->word.slot)
+            slots->staged[i] = slots->staged[--slots->staged_count];
+    slots->free_slots[slots->free_count++] = (uint16_t)op->word.slot;
+    op->word.serial = 0;
+}
+
 static void send_waiting(struct atomic_slots *slots)
 {
     struct link *link = slots->link;
@@ -39,12 +75,10 @@ static void send_waiting(struct atomic_slots *slots)
     list_for_each (struct op, op, &slots->unsent, link) {
         if (!slots->free_count || link->ledger.peer_stopping)
             break;
-        if (!find_lane(link, op))
+        if (!find_lane(link, op) || !take_slot(slots, op))
             continue;
         list_remove(&op->link);
         *is_unsent(op) = false;
-        op->word.slot = slots->free_slots[--slots->free_count];
-        op->word.serial = ++slots->last_serial;
         lane_start(link->node, op);
     }
     if (!list_empty(&slots->unsent) || !list_empty(&slots->unanswered))
@@ -109,8 +143,7 @@ void atomics_answered(struct op *op, enum cause cause)
         engine_wait(link->node, &slots->waiter);
         return;
     }
-    slots->free_slots[slots->free_count++] = (uint16_t)op->word.slot;
-    op->word.serial = 0;
+    give_slot_back(slots, op);
     op_finish(link->node, op, cause);
     if (!list_empty(&slots->unsent))
         engine_changed(link->node);

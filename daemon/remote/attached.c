@@ -31,7 +31,7 @@ static void unresolve(struct grant *grant)
     free(grant->members);
     grant->members = NULL;
     grant->count = 0;
-    grant->asked = false;
+    grant->asked = 0;
 }
 
 static void send_forget(struct link *link, struct grant_id id)
@@ -54,6 +54,7 @@ static void send_resolve(struct grant *grant)
 {
     Peer__Resolve resolve = PEER__RESOLVE__INIT;
     resolve.grant = (ProtobufCBinaryData){sizeof(grant->id.bytes), grant->id.bytes};
+    resolve.serial = grant->asked;
     ledger_send(grant->link, PEER__MESSAGE__BODY_RESOLVE, &resolve.base);
 }
 
@@ -61,9 +62,10 @@ enum cause attached_demand(struct grant *grant)
 {
     if (grant->members)
         return CAUSE_NONE;
-    if (!grant->asked)
+    if (!grant->asked) {
+        grant->asked = ++grant->link->ledger.last_resolve;
         send_resolve(grant);
-    grant->asked = true;
+    }
     link_connect(grant->link);
     return CAUSE_RETRY;
 }
@@ -113,7 +115,7 @@ static bool take_member(struct grant *grant, const Peer__Member *described)
 bool attached_resolved(struct link *link, const struct grant_id *id, const Peer__Resolved *resolved)
 {
     struct grant *grant = attached_find(link, id);
-    if (!grant || !grant->asked)
+    if (!grant || !grant->asked || grant->asked != resolved->serial)
         return true;
     if (resolved->cause) {
         attached_fail(grant, resolved->cause == CAUSE_RETRY ? CAUSE_UNKNOWN_GRANT : resolved->cause);
@@ -121,7 +123,7 @@ bool attached_resolved(struct link *link, const struct grant_id *id, const Peer_
     }
     if (!resolved->n_members || resolved->n_members > GRANT_REGIONS_MAX)
         return false;
-    grant->asked = false;
+    grant->asked = 0;
     grant->access = resolved->access;
     grant->owner = resolved->owner;
     bool taken = (grant->members = calloc(resolved->n_members, sizeof(*grant->members)));

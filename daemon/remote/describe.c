@@ -45,7 +45,8 @@ static Peer__Member *describe_region(const struct region *region)
     return member;
 }
 
-void describe_grant(struct link *link, struct grant_id id, const struct grant *grant, enum cause cause)
+void describe_grant(struct link *link, struct grant_id id, uint64_t serial, const struct grant *grant,
+                    enum cause cause)
 {
     Peer__Resolved resolved = PEER__RESOLVED__INIT;
     resolved.grant = (ProtobufCBinaryData){sizeof(id.bytes), id.bytes};
@@ -63,6 +64,7 @@ void describe_grant(struct link *link, struct grant_id id, const struct grant *g
             cause = CAUSE_NO_MEMORY;
     }
     resolved.cause = cause;
+    resolved.serial = serial;
     ledger_send(link, PEER__MESSAGE__BODY_RESOLVED, &resolved.base);
     while (described)
         free(resolved.members[--described]);

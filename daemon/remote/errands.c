@@ -18,10 +18,12 @@ struct commission {
     struct task answering;
     unsigned count, running;
     uint64_t failed; /* a bit a destination */
+    bool may_land;
     struct ring_result last;
     struct delivery {
         struct errand errand;
         struct commission *commission;
+        bool remote;
     } deliveries[];
 };
 
@@ -29,7 +31,8 @@ static void answer(struct task *task)
 {
     struct commission *commission = container_of(task, struct commission, answering);
     bool relay = commission->slot.staging;
-    struct frame_value value = {.frame = {FRAME_VALUE, .length = sizeof(value), .call = commission->call},
+    struct frame_value value = {.frame = {FRAME_VALUE, .flags = commission->may_land ? FRAME_MAY_LAND : 0,
+                                          .length = sizeof(value), .call = commission->call},
                                 .value = relay ? commission->failed : commission->last.path};
     /* At a stop the connection ends instead, and the peer asks again. */
     if (commission->lane && !commission->node->stopping) {
@@ -49,6 +52,8 @@ static void note_result(struct errand *errand, const struct ring_result *result)
     struct commission *commission = delivery->commission;
     commission->last = *result;
     commission->failed |= (uint64_t)(result->cause != CAUSE_NONE) << (delivery - commission->deliveries);
+    /* On this node, what is sent again queues behind what is left. */
+    commission->may_land |= delivery->remote && (result->flags & RING_OUTCOME_UNKNOWN);
     if (--commission->running == 0)
         engine_defer(commission->node, &commission->answering);
 }
@@ -65,7 +70,7 @@ static struct commission *new_commission(struct lane *lane, const struct frame *
     task_init(&commission->answering, answer);
     list_append(&lane->commissions, &commission->in_lane);
     for (unsigned i = 0; i < count; i++)
-        commission->deliveries[i] = (struct delivery){{.done = note_result}, commission};
+        commission->deliveries[i] = (struct delivery){{.done = note_result}, .commission = commission};
     return commission;
 }
 
@@ -73,7 +78,7 @@ static struct commission *new_commission(struct lane *lane, const struct frame *
 static bool begin_order(struct lane *lane, const struct frame_target *call, struct order *order)
 {
     size_t bytes = call->frame.length - sizeof(*call);
-    struct blob *blob = proxy_client(lane->link) ? blob_new(bytes) : NULL;
+    struct blob *blob = proxy_client(lane->link) ? blob_new(proxy_client(lane->link), bytes) : NULL;
     if (blob)
         memcpy(blob->words, call + 1, bytes);
     *order = (struct order){.request = {.priority = lane->priority, .size = call->frame.size},
@@ -86,6 +91,7 @@ static bool begin_order(struct lane *lane, const struct frame_target *call, stru
 static void deliver(struct commission *commission, unsigned index, struct order *order, enum cause refusal)
 {
     struct errand *errand = &commission->deliveries[index].errand;
+    commission->deliveries[index].remote = side_link(&order->dst);
     if (!refusal && !order->src.handle)
         refusal = CAUSE_NO_MEMORY;
     if (refusal || commission->node->stopping)

@@ -208,6 +208,7 @@ static bool receive_value(struct op *op, const struct frame_value *answer)
         (op->kind != OP_ATOMIC && op->kind != OP_FORWARD && op->kind != OP_RELAY))
         return false;
     op->word.previous = answer->value;
+    op->may_land = answer->frame.flags & FRAME_MAY_LAND;
     lane_finish(op, CAUSE_NONE);
     return true;
 }

@@ -14,7 +14,7 @@ struct question {
     bool (*answer)(struct question *question); /* returns false if it is too early */
     bool awaits_ops;
     struct grant_id grant;
-    uint64_t lease, drain;
+    uint64_t lease, serial;
 };
 
 void ledger_send(struct link *link, Peer__Message__BodyCase kind, ProtobufCMessage *body)
@@ -84,7 +84,7 @@ static bool answer_resolve(struct question *question)
         return false;
     if (!cause)
         cause = holder_add(link, &grant->gate, &grant->id, 0);
-    describe_grant(link, question->grant, grant, cause);
+    describe_grant(link, question->grant, question->serial, grant, cause);
     return true;
 }
 
@@ -108,7 +108,7 @@ static bool answer_drain(struct question *question)
         if (has_op_to_drain(&lane->ops, question) || has_op_to_drain(&lane->backlog, question))
             return false;
     Peer__Drained drained = PEER__DRAINED__INIT;
-    drained.id = question->drain;
+    drained.id = question->serial;
     drained.fence = ledger_has_lost_work(link);
     ledger_send(link, PEER__MESSAGE__BODY_DRAINED, &drained.base);
     return true;
@@ -134,7 +134,7 @@ static bool read_id(const ProtobufCBinaryData *bytes, struct grant_id *id)
 static bool receive_drain(struct link *link, const Peer__Drain *drain)
 {
     struct question question = {link, .answer = answer_drain, .awaits_ops = true, .lease = drain->lease,
-                                .drain = drain->id};
+                                .serial = drain->id};
     if (!drain->cause || drain->cause == CAUSE_RETRY ||
         (!drain->lease && !read_id(&drain->grant, &question.grant)))
         return false;
@@ -172,7 +172,8 @@ bool ledger_receive(struct link *link, const Peer__Message *message)
     switch (message->body_case) {
     case PEER__MESSAGE__BODY_RESOLVE:
         return read_id(&message->resolve->grant, &id) &&
-               ask((struct question){link, .answer = answer_resolve, .grant = id});
+               ask((struct question){link, .answer = answer_resolve, .grant = id,
+                                     .serial = message->resolve->serial});
     case PEER__MESSAGE__BODY_RESOLVED:
         return read_id(&message->resolved->grant, &id) && attached_resolved(link, &id, message->resolved);
     case PEER__MESSAGE__BODY_FORGET:

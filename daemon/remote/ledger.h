@@ -17,7 +17,7 @@ struct ledger {
     struct atomic_log *applied; /* the peer's */
     struct proxy *proxy;        /* for the peer's errands */
     struct load load;
-    uint64_t last_drain;
+    uint64_t last_drain, last_resolve;
     struct timer fence_timer;
     bool peer_stopping;  /* so nothing new is begun */
     bool settled;        /* the peer has answered our Stopping */

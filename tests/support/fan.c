@@ -19,7 +19,7 @@ static int compare_nodes(const void *a, const void *b)
 
 struct fan *fan_new(struct fan_setting setting)
 {
-    const char *const *patient = WORDS("--peer-timeout", "40000", "--restart-wait", "40000");
+    const char *const *patient = WORDS("--peer-timeout", "20000", "--restart-wait", "40000");
     struct daemon_options options = {.verbs = setting.verbs, .arguments = setting.arguments ?: patient};
     struct fan *fan = scoped_alloc(sizeof(*fan));
     require(setting.nodes <= FAN_NODES_MAX);

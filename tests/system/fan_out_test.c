@@ -3,7 +3,7 @@
 #include "tests/support/support.h"
 
 #define SIZE (5 * MIB + 4099)
-#define LONG_SIZE (24 * MIB) /* more than a chain has under way */
+#define LONG_SIZE (16 * MIB) /* more than a chain has under way */
 #define NODES 3
 #define LAST (NODES - 1)
 
@@ -199,10 +199,11 @@ static void one_is_revoked(const void *argument)
     size_t victim = *(const size_t *)argument;
     struct fan *fan = chain_new(LONG_SIZE, true);
     struct fan_target *target = &fan->targets[victim];
-    fan_start_stalled(fan, 0);
+    size_t stalled = victim ? 0 : LAST;
+    fan_start_stalled(fan, stalled);
     must(gpurdma_revoke(target->buffer->region, target->token));
     buffer_fill(target->buffer, NEW_SEED);
-    relay_stall(fan->nodes[0].wire, false);
+    relay_stall(fan->nodes[stalled].wire, false);
     must_fail(EKEYREVOKED, result_of(fan->client, fan->requests[victim]));
     expect_all_but(fan, victim);
     buffer_expect_all(target->buffer, NEW_SEED);
@@ -291,6 +292,31 @@ static void a_lost_relay_is_bypassed(const void *argument)
     buffer_expect_all(fan->targets[LAST].buffer, NEW_SEED);
 }
 
+/* The relay gives up on a node that is silent for a while. What it had sent may yet land there, so that
+ * node's request must not succeed before the peer timeout has fenced it, while the others do. */
+static void bytes_that_may_still_land_are_waited_out(void)
+{
+    enum { PEER_TIMEOUT_MS = 5000 };
+    struct fan *fan = fan_new(
+        (struct fan_setting){.nodes = NODES,
+                             .size = LONG_SIZE,
+                             .wires = true,
+                             .arguments = WORDS("--peer-timeout", scoped_text("%d", PEER_TIMEOUT_MS))});
+    fan_add_to_each_node(fan, MEMORY_SHARED);
+    uint64_t began = clock_now();
+    fan_start_stalled(fan, LAST);
+    wait_until(daemon_counter(fan->nodes[0].daemon, "relay_bypasses") > 0);
+    relay_stall(fan->nodes[LAST].wire, false);
+    struct gpurdma_completion first = completion_of(fan->client, fan->requests[0]);
+    struct gpurdma_completion last = completion_of(fan->client, fan->requests[LAST]);
+    must(first.status);
+    must(last.status);
+    fan_expect_arrival(fan, 1);
+    buffer_expect_all(fan->targets[LAST].buffer, NEAR_SEED);
+    require(last.finished_ns >= began + PEER_TIMEOUT_MS * MILLISECOND);
+    require(first.finished_ns < last.finished_ns);
+}
+
 /* NODES stands for the source's daemon. */
 static void a_clean_restart_fails_none(const void *argument)
 {
@@ -368,6 +394,7 @@ int main(int argc, char **argv)
         CASE_IN(a_lost_relay_is_bypassed, first_killed),
         CASE_IN(a_lost_relay_is_bypassed, first_frozen),
         CASE_IN(a_lost_relay_is_bypassed, middle_frozen),
+        CASE(bytes_that_may_still_land_are_waited_out),
         CASE_IN(a_clean_restart_fails_none, source),
         CASE_IN(a_clean_restart_fails_none, first),
         CASE_IN(a_clean_restart_fails_none, middle),

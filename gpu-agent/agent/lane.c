@@ -88,7 +88,7 @@ static CUresult queue_by_kernel(struct lane *lane, struct mark *mark, struct lis
 /* A copy that fails also ends at its mark, since some of its pieces may be running. */
 static CUresult queue_next(struct lane *lane)
 {
-    struct copy *copy = list_first(&lane->waiting, struct copy, link);
+    struct copy *copy = container_of(lane->waiting.next, struct copy, link);
     struct mark *mark = &lane->marks[lane->marks_set++ % LANE_MARKS];
     struct list finished;
     list_init(&finished);
@@ -117,9 +117,10 @@ static CUresult pass_marks(struct lane *lane, struct list *ended)
     return CUDA_SUCCESS;
 }
 
-static bool has_room(const struct lane *lane)
+static bool can_queue(const struct lane *lane)
 {
-    if (list_first(&lane->waiting, struct copy, link)->by_kernel && !workspace_has_room(&lane->workspace))
+    const struct copy *next = list_first(&lane->waiting, struct copy, link);
+    if (!next || (next->by_kernel && !workspace_has_room(&lane->workspace)))
         return false;
     return lane->marks_set - lane->marks_passed < LANE_MARKS && lane->pieces + PIECES_MAX <= PIECES_ON_STREAM;
 }
@@ -129,7 +130,7 @@ CUresult lane_advance(struct lane *lane, struct list *ended)
     CUresult result = lane->cuda->cuCtxSetCurrent(lane->context);
     if (!result)
         result = pass_marks(lane, ended);
-    while (!result && !list_empty(&lane->waiting) && has_room(lane))
+    while (!result && can_queue(lane))
         result = queue_next(lane);
     return result;
 }

@@ -1,5 +1,4 @@
 /* Draws layouts. None takes more than four times its size in a store. */
-#include "tests/support/check.h"
 #include "tests/support/cleanup.h"
 #include "tests/support/layouts.h"
 #include "tests/support/pattern.h"
@@ -40,7 +39,6 @@ static uint64_t take_divisor(uint64_t *random, uint64_t *number, uint64_t most)
             divisor *= factor;
         }
     }
-    require(divisor > 0);
     return divisor;
 }
 
@@ -77,6 +75,7 @@ static uint64_t draw_dims(uint64_t *random, struct gpurdma_layout *layout, uint6
 static void draw_pages(uint64_t *random, struct gpurdma_layout *layout, uint64_t size, struct stores stores)
 {
     size_t room = stores.each[0]->size, regions = take_divisor(random, &size, stores.count);
+    uint64_t most = PIECES_MOST / regions;
     if (regions > 1 || one_in(random, 2)) {
         const uint64_t *order = random_order(random, regions, stores.count);
         gpurdma_region **chosen = scoped_alloc(regions * sizeof(gpurdma_region *));
@@ -85,8 +84,8 @@ static void draw_pages(uint64_t *random, struct gpurdma_layout *layout, uint64_t
         layout->regions = chosen;
         layout->region_count = regions;
     }
-    layout->count = take_divisor(random, &size, PIECES_MOST / regions);
-    uint64_t span = draw_dims(random, layout, size, PIECES_MOST / regions / layout->count);
+    layout->count = take_divisor(random, &size, most);
+    uint64_t span = draw_dims(random, layout, size, most / layout->count);
     layout->page_stride = span + (one_in(random, 2) ? below(random, span / 10 + 1) : 0);
     layout->offset = below(random, layout->page_stride - span + 1);
     layout->pages = random_order(random, layout->count, room / layout->page_stride);

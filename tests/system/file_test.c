@@ -407,19 +407,27 @@ static void stuck_file_holds_up_no_other_client(void)
     gpurdma_request requests[300];
     gpurdma_region *file = disk_register(stuck, fd, 0, ARRAY_SIZE(requests) * PAGE);
     struct buffer *source = buffer_new(stuck, MEMORY_SHARED, PAGE, MEMORY_SEED);
-    require(file_threads(daemon) == 0);
-    struct jam *jam = jam_start(fd);
-    for (size_t i = 0; i < ARRAY_SIZE(requests); i++) /* of different sizes, or they would be batched */
-        requests[i] = copy_start(file, i * PAGE, source->region, 0, i + 1, NULL);
-    wait_until(file_threads(daemon) >= 4);
-    expect_running(stuck, requests[0]);
-    require(file_threads(daemon) == 4);
-
     struct buffer *buffer = buffer_new(other, MEMORY_SHARED, SIZE, 0);
-    must(copy_now(other, buffer->region, 0, file_for(other, here, disk_new(SIZE, FILE_SEED), 0, 0), 0, SIZE,
-                  NULL));
-    buffer_expect_all(buffer, FILE_SEED);
+    gpurdma_region *healthy = disk_register(other, disk_open(disk_new(SIZE, FILE_SEED), O_RDONLY), 0, 0);
+    require(file_threads(daemon) == 0);
+
+    /* The checks come after the jam, since a failure kills the daemon, which cannot die in it. */
+    struct jam *jam = jam_start(fd);
+    const struct gpurdma_copy_opts *unbatched = OPTS(.timeout_ms = 10ULL * PATIENCE_MS);
+    for (size_t i = 0; i < ARRAY_SIZE(requests); i++)
+        requests[i] = copy_start(file, i * PAGE, source->region, 0, PAGE, unbatched);
+    for (uint64_t began = clock_now(); file_threads(daemon) < 4 && ms_since(began) < PATIENCE_MS;)
+        sleep_ms(10);
+    int stuck_status = gpurdma_wait(stuck, requests[0], A_WHILE_MS);
+    unsigned threads = file_threads(daemon);
+    int other_status =
+        gpurdma_wait(other, copy_start(buffer->region, 0, healthy, 0, SIZE, NULL), PATIENCE_MS);
     cleanup_now(jam);
+
+    assert_int_equal(stuck_status, -EINPROGRESS);
+    assert_int_equal(threads, 4);
+    assert_int_equal(other_status, 0);
+    buffer_expect_all(buffer, FILE_SEED);
     for (size_t i = 0; i < ARRAY_SIZE(requests); i++)
         must(result_of(stuck, requests[i]));
     close(fd);

@@ -25,7 +25,8 @@ static enum cause final_cause(const struct transfer *transfer, uint64_t bytes)
 static bool splits_batch(enum cause cause)
 {
     return cause == CAUSE_CANCELLED || cause == CAUSE_RANGE || cause == CAUSE_OVERLAP ||
-           cause == CAUSE_INVALID;
+           cause == CAUSE_INVALID || cause == CAUSE_DISK_FULL || cause == CAUSE_FILE_SHORT ||
+           cause == CAUSE_FILE_FAILED;
 }
 
 static void report_batch(struct transfer *transfer, struct ring_result *result)

@@ -220,6 +220,23 @@ static void full_and_short_files_fail_their_request_alone(void)
     require(strstr(daemon_log(limited), scoped_text("cannot write %s: %s", path, strerror(EFBIG))));
 }
 
+/* They wait in the ring of a frozen daemon, so that it takes them as one batch. */
+static void small_reads_past_the_end_fail_alone(void)
+{
+    gpurdma_client *client = client_open(here);
+    gpurdma_request requests[32];
+    struct buffer *buffer = buffer_new(client, MEMORY_SHARED, ARRAY_SIZE(requests) * KIB, 0);
+    gpurdma_region *file = file_for(client, here, disk_new(PAGE, FILE_SEED), 0, 2 * PAGE);
+    freeze(here->pid);
+    for (size_t i = 0; i < ARRAY_SIZE(requests); i++)
+        requests[i] = copy_start(buffer->region, i * KIB, file, i == 7 ? PAGE : i, KIB, NULL);
+    thaw(here->pid);
+    for (size_t i = 0; i < ARRAY_SIZE(requests); i++) {
+        assert_int_equal(result_of(client, requests[i]), i == 7 ? -ENODATA : 0);
+        buffer_expect(buffer, i * KIB, KIB, i == 7 ? 0 : FILE_SEED, i);
+    }
+}
+
 static void access_is_the_descriptors(void)
 {
     gpurdma_client *client = client_open(here);
@@ -453,6 +470,7 @@ int main(int argc, char **argv)
         CASE_IN(durable_copy_is_synced_before_its_signal, there),
         CASE(direct_io_is_for_durable_writes_and_cold_reads),
         CASE(full_and_short_files_fail_their_request_alone),
+        CASE(small_reads_past_the_end_fail_alone),
         CASE(access_is_the_descriptors),
         CASE(unfit_descriptors_are_refused),
         CASE(files_hold_no_words_and_overlap_by_their_bytes),

@@ -14,7 +14,7 @@
 
 typedef uint64_t member_set;
 #define for_each_member(index, set)                                                                          \
-    for (member_set rest_ = (set), index; rest_ && (index = (member_set)__builtin_ctzll(rest_), true);       \
+    for (member_set rest_ = (set), index; rest_ && ((index) = (member_set)__builtin_ctzll(rest_), true);     \
          rest_ &= rest_ - 1)
 
 struct spread {
@@ -189,7 +189,7 @@ static bool start_relayed_part(struct spread *spread, const struct transfer *fir
     size = extent_fit(src.extent,
                       MIN(size, staging_slot_bytes(src.handle->own ? src.handle->own->ways : WAY_STAGED)));
     struct side relay = choose_relay(spread, position, &size);
-    if (__builtin_popcountll(spread->riding) < 2)
+    if (!relay.handle || __builtin_popcountll(spread->riding) < 2)
         return false;
 
     struct buffer riders = {0};

@@ -140,7 +140,7 @@ static void each_has_its_own_signal_lease_and_context(void)
     struct fan *fan = chain_new(SIZE, false);
     fan_add(fan, fan->nodes[0].daemon, MEMORY_MALLOC);
     struct buffer *words[NODES + 1];
-    for (size_t i = 0; i < fan->count; i++) {
+    for (size_t i = 0; i < ARRAY_SIZE(words); i++) {
         words[i] = add_signal(fan, i, i + 1);
         fan->targets[i].opts.context = words[i];
         must(gpurdma_lease_open(words[i]->client, &fan->targets[i].opts.lease));
@@ -150,17 +150,17 @@ static void each_has_its_own_signal_lease_and_context(void)
         gpurdma_client *owner = words[closed]->client;
         must(gpurdma_lease_close(owner, fan->targets[closed].opts.lease, NULL, &closing));
         must(result_of(owner, closing));
-        for (size_t i = 0; i < fan->count; i++)
+        for (size_t i = 0; i < ARRAY_SIZE(words); i++)
             buffer_fill(fan->targets[i].buffer, FAR_SEED);
         fan_start(fan);
         must_fail(ESTALE, result_of(fan->client, fan->requests[closed]));
-        for (size_t i = 0; i < fan->count; i++)
+        for (size_t i = 0; i < ARRAY_SIZE(words); i++)
             if (i != closed)
                 fan_expect_arrival(fan, i);
         buffer_expect_all(fan->targets[closed].buffer, FAR_SEED);
         must(gpurdma_lease_open(owner, &fan->targets[closed].opts.lease));
     }
-    for (size_t i = 0; i < fan->count; i++)
+    for (size_t i = 0; i < ARRAY_SIZE(words); i++)
         assert_int_equal(buffer_word(words[i], 0), (i + 1) * (i < NODES ? NODES - 1 : NODES));
 }
 

@@ -116,8 +116,10 @@ static void copies_are_right_with(const void *setting)
 {
     need_double();
     struct rig rig = rig_start(WORDS(setting));
-    check_copies(
-        &(struct matrix){rig.host, rig.vmm, .size_cap = MIB + 1, .put_path = "gpu", .get_path = "gpu"});
+    check_copies(&(struct matrix){rig.host, rig.vmm, .size_cap = MIB + 1, .put_path = "gpu",
+                                  .get_path = "gpu",
+                                  .opts = OPTS(.avoid_channels = GPURDMA_CHANNEL_MEMCPY,
+                                               .flags = GPURDMA_NO_PACK_SRC | GPURDMA_NO_PACK_DST)});
     assert_int_equal(strstr(daemon_log(rig.daemon), "cannot pin") != NULL,
                      strstr(setting, "HostRegister") != NULL);
 }
@@ -190,7 +192,8 @@ static uint64_t bytes_held(pid_t agent)
 
 static void killed_client_loses_its_import(const void *kind)
 {
-    enum { OWNED = 64 * MIB };
+    /* The owner may be the first on its GPU, whose scratch stays, and which the double maps twice. */
+    enum { OWNED = 192 * MIB };
     struct rig rig = rig_start(NULL);
     expect_working(&rig, 4);
     pid_t agent = agent_of(rig.daemon);

@@ -162,8 +162,11 @@ static void copies_on_one_node(const void *argument)
     unsigned uses = kind->reason ? GPURDMA_CHANNEL_STAGED : GPURDMA_CHANNEL_GPU;
 
     struct buffer *shared = buffer_new(client, MEMORY_SHARED, BUFFER_BYTES, 2);
-    uint64_t moved =
-        check_copies(&(struct matrix){shared, far, .put_path = path, .get_path = path, .uses = uses});
+    /* Left to itself, the planner has the CPU gather the smallest pages. */
+    const struct gpurdma_copy_opts *opts =
+        kind->reason ? NULL : OPTS(.avoid_channels = GPURDMA_CHANNEL_MEMCPY);
+    uint64_t moved = check_copies(
+        &(struct matrix){shared, far, .put_path = path, .get_path = path, .uses = uses, .opts = opts});
     assert_int_equal(daemon_counter(daemon, "gpu_bytes"), kind->reason ? 0 : 2 * moved);
 
     struct buffer *gpu = buffer_new(client, MEMORY_GPU, BUFFER_BYTES, 3);

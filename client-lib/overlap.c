@@ -45,7 +45,7 @@ struct listing {
 static enum cause compare(const struct listing *listing)
 {
     return stretches_overlap(listing->stretches, listing->dst_count, listing->stretches + listing->dst_count,
-                             listing->count - listing->dst_count);
+                             listing->count - listing->dst_count, OVERLAP_PIECES_MAX);
 }
 
 static void list_sections(const struct listing *listing, const struct side *dst, const struct side *src)

@@ -33,7 +33,6 @@ static const struct {
     [CAUSE_NO_PATH] = {EOPNOTSUPP,
                        "no path between these regions meets the request; allow more channels, and "
                        "see gpurdma_query and 'gpurdmactl peers' for those that exist"},
-    [CAUSE_BOTH_REMOTE] = {EOPNOTSUPP, "both regions are on other nodes; copy through a region of this node"},
     [CAUSE_QUOTA] = {EDQUOT,
                      "a limit on regions, tokens, leases, layouts or clients is reached; release some, or "
                      "for shared regions and files raise the daemon's LimitNOFILE= and vm.max_map_count"},

@@ -44,13 +44,9 @@ static enum cause complete_query(struct explaining *explaining)
     query->own_source = explaining->src.handle->own;
     if (query->src->remote == query->dst->remote)
         return CAUSE_NONE;
-    const struct link *link = (query->src->remote ? explaining->src : explaining->dst).handle->grant->link;
-    if (link->state != LINK_UP || link->probing)
-        return CAUSE_RETRY;
-    query->networks = CHANNEL_TCP;
-    for (unsigned rail = 0; rail < node->rail_count; rail++)
-        query->networks |= link->rails[rail].paired ? CHANNEL_VERBS : 0;
-    return CAUSE_NONE;
+    query->networks =
+        link_networks((query->src->remote ? explaining->src : explaining->dst).handle->grant->link);
+    return query->networks ? CAUSE_NONE : CAUSE_RETRY;
 }
 
 static enum cause send_explanation(const struct explaining *explaining)

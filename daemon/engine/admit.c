@@ -39,19 +39,6 @@ static enum cause apply_lease(struct transfer *transfer, struct side *side, cons
     return lease && !lease->gate.closed ? CAUSE_NONE : CAUSE_LEASE_CLOSED;
 }
 
-static struct link_rail *first_paired_rail(struct link *link)
-{
-    for (unsigned rail = 0; rail < link->node->rail_count; rail++)
-        if (link->rails[rail].paired)
-            return &link->rails[rail];
-    return NULL;
-}
-
-static bool takes_work(const struct link *link)
-{
-    return !link || (link->state == LINK_UP && !link->probing && !link->ledger.peer_stopping);
-}
-
 /* The source's daemon plans and makes the copy, a chunk at a time. */
 static enum cause plan_forwarding(struct transfer *transfer)
 {
@@ -59,10 +46,10 @@ static enum cause plan_forwarding(struct transfer *transfer)
     transfer->plan =
         (struct plan){.middle = &tcp_channel, .steps = {STEP_FORWARD}, .chunk_bytes = FORWARDED_CHUNK_BYTES};
     transfer->lane = &link->tcp[transfer->request.priority];
-    return takes_work(link) && transfer->lane->up ? CAUSE_NONE : CAUSE_RETRY;
+    return link_networks(link) && transfer->lane->up ? CAUSE_NONE : CAUSE_RETRY;
 }
 
-static struct plan_query query_for(const struct transfer *transfer, bool has_rail)
+static struct plan_query query_for(const struct transfer *transfer, unsigned networks)
 {
     const struct ring_request *request = &transfer->request;
     const struct side *src = &transfer->src, *dst = &transfer->dst;
@@ -77,7 +64,7 @@ static struct plan_query query_for(const struct transfer *transfer, bool has_rai
             dst->extent.layout && !relay ? extent_piece_bytes(dst->extent, request->size) : request->size,
         .own_source = transfer_has_own_source(transfer),
         .dst_is_relay = relay,
-        .networks = CHANNEL_TCP | (has_rail ? CHANNEL_VERBS : 0),
+        .networks = networks,
         .priority = request->priority,
         .require = request->require_channels,
         .avoid = request->avoid_channels,
@@ -92,19 +79,18 @@ static enum cause plan_data(struct transfer *transfer)
         return plan_forwarding(transfer);
     const struct side *remote = transfer->src.region->remote ? &transfer->src : &transfer->dst;
     struct link *link = side_link(remote);
-    if (!takes_work(link))
+    unsigned networks = link ? link_networks(link) : 0;
+    if (link && !networks)
         return CAUSE_RETRY;
-    struct link_rail *rail = link ? first_paired_rail(link) : NULL;
-    struct plan_query query = query_for(transfer, rail);
+    struct plan_query query = query_for(transfer, networks);
     enum cause cause = plan_copy(transfer->client->node, &query, &transfer->plan);
     if (cause || !link)
         return cause;
     if (query.dst_is_relay)
         transfer->plan.chunk_bytes = (uint32_t)request->size; /* its riders' extents are for the whole */
-    bool verbs = rail && transfer->plan.middle == &verbs_channel;
     bool windowed = remote == &transfer->src ? transfer->plan.before : transfer->plan.after;
-    transfer->lane = verbs ? &rail->lanes[request->priority] : &link->tcp[request->priority];
-    transfer->lease_pending = verbs && !windowed && remote->lease;
+    transfer->lane = link_lane(link, transfer->plan.middle->id, request->priority);
+    transfer->lease_pending = transfer->plan.middle == &verbs_channel && !windowed && remote->lease;
     return transfer->lane->up ? CAUSE_NONE : CAUSE_RETRY;
 }
 
@@ -116,7 +102,7 @@ static enum cause plan_sync(struct transfer *transfer)
         transfer->sync_pending =
             (request->copy_flags & COPY_DURABLE) && (transfer->dst.region->ways & WAY_FILE);
     const struct link *link = transfer->sync_pending ? side_link(&transfer->dst) : NULL;
-    return !link || (takes_work(link) && link->tcp[request->priority].up) ? CAUSE_NONE : CAUSE_RETRY;
+    return !link || (link_networks(link) && link->tcp[request->priority].up) ? CAUSE_NONE : CAUSE_RETRY;
 }
 
 static bool is_moved_in_parts(const struct transfer *transfer)
@@ -148,13 +134,13 @@ static enum cause plan_word(struct transfer *transfer)
     struct link *link = side_link(&transfer->word);
     const struct channel *channel = region->ways & WAY_SHARED ? &memcpy_channel : &staged_channel;
     if (link) {
-        if (!takes_work(link))
+        unsigned networks = link_networks(link);
+        if (!networks)
             return CAUSE_RETRY;
-        struct link_rail *rail = first_paired_rail(link);
-        bool verbs =
-            rail && !(request->avoid_channels & CHANNEL_VERBS) && !(request->require_channels & CHANNEL_TCP);
+        bool verbs = (networks & ~request->avoid_channels & CHANNEL_VERBS) &&
+                     !(request->require_channels & CHANNEL_TCP);
         channel = verbs ? &verbs_channel : &tcp_channel;
-        transfer->word_lane = verbs ? &rail->lanes[request->priority] : &link->tcp[request->priority];
+        transfer->word_lane = link_lane(link, channel->id, request->priority);
     }
     if (request->size)
         return CAUSE_NONE;
@@ -230,8 +216,10 @@ enum cause transfer_check(struct transfer *transfer)
     if ((cause = check_side(transfer, src, request->src_layout_bytes)) ||
         (cause = check_side(transfer, dst, request->dst_layout_bytes)))
         return cause;
+    /* The library finds every overlap but that between two tokens for one region. It spoils only the copy's
+     * own bytes, so it is looked for as far as that is quick. */
     if (src->region == dst->region && request->size && !src->spanned && !dst->spanned &&
-        (cause = extents_overlap(0, src->extent, 0, dst->extent, request->size)))
-        return cause;
+        extents_overlap(0, src->extent, 0, dst->extent, request->size) == CAUSE_OVERLAP)
+        return CAUSE_OVERLAP;
     return plan_again ? plan_data(transfer) : CAUSE_NONE;
 }

@@ -102,7 +102,7 @@ static __attribute__((noinline)) struct plan search(struct node *node, const str
 enum cause plan_copy(struct node *node, const struct plan_query *query, struct plan *plan)
 {
     if (query->src->remote && query->dst->remote)
-        return CAUSE_BOTH_REMOTE;
+        return CAUSE_NO_PATH;
     struct plan_key key = key_of(query);
     struct cached_plan *cached = &node->planner->cache[slot_of(key)];
     if (unlikely(cached->key.copy != key.copy || cached->key.wishes != key.wishes))

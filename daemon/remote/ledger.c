@@ -35,6 +35,27 @@ struct lane *link_next_lane(struct link *link, const struct lane *lane)
     return rail < link->node->rail_count ? &link->rails[rail].lanes[0] : NULL;
 }
 
+static struct link_rail *first_paired_rail(struct link *link)
+{
+    for (unsigned rail = 0; rail < link->node->rail_count; rail++)
+        if (link->rails[rail].paired)
+            return &link->rails[rail];
+    return NULL;
+}
+
+unsigned link_networks(struct link *link)
+{
+    if (link->state != LINK_UP || link->probing || link->ledger.peer_stopping)
+        return 0;
+    return CHANNEL_TCP | (first_paired_rail(link) ? CHANNEL_VERBS : 0);
+}
+
+struct lane *link_lane(struct link *link, unsigned channel, unsigned priority)
+{
+    struct link_rail *rail = channel == CHANNEL_VERBS ? first_paired_rail(link) : NULL;
+    return rail ? &rail->lanes[priority] : &link->tcp[priority];
+}
+
 bool ledger_has_lost_work(struct link *link)
 {
     for (struct lane *lane = link_next_lane(link, NULL); lane; lane = link_next_lane(link, lane))

@@ -39,6 +39,10 @@ void ledger_end(struct link *link, enum cause cause);
 void ledger_send(struct link *link, Peer__Message__BodyCase kind, ProtobufCMessage *body);
 /* Whether a connection broke with work on it, and the peer may not have noticed yet. */
 bool ledger_has_lost_work(struct link *link);
+/* The channels on which new work can begin, or 0 if it has to wait. */
+unsigned link_networks(struct link *link);
+/* The lane of one of those. */
+struct lane *link_lane(struct link *link, unsigned channel, unsigned priority);
 /* Walks the link's lanes, from NULL to NULL. */
 struct lane *link_next_lane(struct link *link, const struct lane *lane);
 

@@ -98,9 +98,10 @@ struct stretch {
 #define OVERLAP_PIECES_MAX LAYOUT_ENTRIES_MAX
 
 /* Whether two sides share a byte: CAUSE_OVERLAP, CAUSE_NONE or CAUSE_NO_MEMORY. Sides that only a comparison
- * of their pieces can tell apart give CAUSE_TOO_BIG if one has more than OVERLAP_PIECES_MAX. */
-enum cause stretches_overlap(const struct stretch *a, size_t a_count, const struct stretch *b,
-                             size_t b_count);
+ * of their pieces can tell apart give CAUSE_TOO_BIG if one has more than most_pieces, which for
+ * extents_overlap is few enough for the engine. */
+enum cause stretches_overlap(const struct stretch *a, size_t a_count, const struct stretch *b, size_t b_count,
+                             uint64_t most_pieces);
 enum cause extents_overlap(uint64_t base_a, struct extent a, uint64_t base_b, struct extent b, uint64_t size);
 
 /* Walks a checked extent piece by piece, merging adjacent ones. It is a value: copy it to look ahead. */

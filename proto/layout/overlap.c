@@ -4,6 +4,7 @@
 
 #include "proto/layout/entries.h"
 
+#define QUICK_PIECES 16384
 #define GLANCE_SPANS 4096 /* of sides that are too big to compare in full */
 
 struct span {
@@ -183,11 +184,11 @@ static enum cause search(struct tour tour, struct side few, size_t few_count, st
     return tour.met ? CAUSE_OVERLAP : CAUSE_NONE;
 }
 
-static enum cause compare(struct side a, struct side b, enum view view, uint64_t period)
+static enum cause compare(struct side a, struct side b, enum view view, uint64_t period, uint64_t most)
 {
     const struct tour tour = {.view = view, .period = period, .visit = survey};
     struct tour one = tour, other = tour;
-    if (show_side(&one, a, OVERLAP_PIECES_MAX) || show_side(&other, b, OVERLAP_PIECES_MAX)) {
+    if (show_side(&one, a, most) || show_side(&other, b, most)) {
         enum cause cause = search(tour, a, GLANCE_SPANS, b, GLANCE_SPANS);
         return cause ? cause : CAUSE_TOO_BIG;
     }
@@ -224,16 +225,17 @@ static uint64_t fold_strides(struct side side, uint64_t period, bool *computed)
     return period;
 }
 
-enum cause stretches_overlap(const struct stretch *a, size_t a_count, const struct stretch *b, size_t b_count)
+enum cause stretches_overlap(const struct stretch *a, size_t a_count, const struct stretch *b, size_t b_count,
+                             uint64_t most_pieces)
 {
     struct side one = {a, a_count}, other = {b, b_count};
     bool computed = false;
     uint64_t period = fold_strides(other, fold_strides(one, 0, &computed), &computed);
-    if (computed && compare(one, other, HULLS, 0) == CAUSE_NONE)
+    if (computed && compare(one, other, HULLS, 0, most_pieces) == CAUSE_NONE)
         return CAUSE_NONE;
-    if (period > 1 && compare(one, other, RESIDUES, period) == CAUSE_NONE)
+    if (period > 1 && compare(one, other, RESIDUES, period, most_pieces) == CAUSE_NONE)
         return CAUSE_NONE;
-    return compare(one, other, PIECES, 0);
+    return compare(one, other, PIECES, 0, most_pieces);
 }
 
 enum cause extents_overlap(uint64_t base_a, struct extent a, uint64_t base_b, struct extent b, uint64_t size)
@@ -243,5 +245,5 @@ enum cause extents_overlap(uint64_t base_a, struct extent a, uint64_t base_b, st
         return MAX(one, other) - MIN(one, other) < size ? CAUSE_OVERLAP : CAUSE_NONE;
     }
     return stretches_overlap(&(struct stretch){0, base_a, a, size}, 1, &(struct stretch){0, base_b, b, size},
-                             1);
+                             1, QUICK_PIECES);
 }

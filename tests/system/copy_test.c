@@ -126,7 +126,11 @@ static void channels_can_be_forced_and_avoided(const void *setting)
     unsigned middle = scene.setting->two_daemons ? GPURDMA_CHANNEL_TCP : GPURDMA_CHANNEL_MEMCPY;
     unsigned used = middle | (scene.near->kind == MEMORY_MALLOC ? GPURDMA_CHANNEL_STAGED : 0);
     unsigned unused = (2 * GPURDMA_CHANNEL_STAGED - 1) & ~used;
+    /* Shared memory can be packed on its way to the network. */
+    unsigned optional = used == GPURDMA_CHANNEL_TCP ? GPURDMA_CHANNEL_MEMCPY : 0;
     for (unsigned channel = 1; channel <= GPURDMA_CHANNEL_STAGED; channel *= 2) {
+        if (channel == optional)
+            continue;
         const struct gpurdma_copy_opts *opts =
             OPTS(.require_channels = channel & unused, .avoid_channels = channel & used);
         must_fail(EOPNOTSUPP,
@@ -136,6 +140,9 @@ static void channels_can_be_forced_and_avoided(const void *setting)
     check_copies(&(struct matrix){scene.near, scene.far,
                                   OPTS(.require_channels = used, .avoid_channels = unused), .uses = used,
                                   .avoids = unused});
+    if (optional)
+        check_copies(&(struct matrix){scene.near, scene.far, OPTS(.require_channels = optional),
+                                      .uses = used | optional});
 }
 
 /* The source changes right after each put, which shows if a socket still holds its pages. */

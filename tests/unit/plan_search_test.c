@@ -166,7 +166,7 @@ static void impossible_copies_have_no_plan(void **state)
     struct plan plan;
     for (size_t i = 0; i < 2 * ARRAY_SIZE(queries); i++) /* the second time from the cache */
         assert_int_equal(plan_copy(*state, &queries[i / 2], &plan), CAUSE_NO_PATH);
-    assert_int_equal(plan_copy(*state, &QUERY(far_shared, far_heap, .size = 8), &plan), CAUSE_BOTH_REMOTE);
+    assert_int_equal(plan_copy(*state, &QUERY(far_shared, far_heap, .size = 8), &plan), CAUSE_NO_PATH);
 }
 
 #define expect_steps(plan, ...) assert_memory_equal((plan).steps, ((uint8_t[8]){__VA_ARGS__}), 8)

@@ -101,7 +101,7 @@ static enum cause plan_sync(struct transfer *transfer)
     if (transfer->next == 0 && request->op == RING_COPY)
         transfer->sync_pending =
             (request->copy_flags & COPY_DURABLE) && (transfer->dst.region->ways & WAY_FILE);
-    const struct link *link = transfer->sync_pending ? side_link(&transfer->dst) : NULL;
+    struct link *link = transfer->sync_pending ? side_link(&transfer->dst) : NULL;
     return !link || (link_networks(link) && link->tcp[request->priority].up) ? CAUSE_NONE : CAUSE_RETRY;
 }
 

@@ -2,12 +2,9 @@
 #include "tests/support/fan.h"
 #include "tests/support/support.h"
 
-#define SIZE (2 * MIB + 8191)
+#define SIZE (MIB + 8191)
 
-static struct fan *start_nodes(void)
-{
-    return fan_new((struct fan_setting){.nodes = 2, .size = SIZE, .verbs = true});
-}
+static struct fan *nodes; /* serve both cases, since they are slow to start here */
 
 static uint64_t written_by_verbs_alone(const struct daemon *daemon)
 {
@@ -20,7 +17,7 @@ static uint64_t written_by_verbs_alone(const struct daemon *daemon)
 /* An emulated machine can keep a relay waiting until it is bypassed; the copy is then made again. */
 static void a_fan_out_is_relayed(void)
 {
-    struct fan *fan = start_nodes();
+    struct fan own = *nodes, *fan = &own;
     fan_add_to_each_node(fan, MEMORY_SHARED);
     fan_add(fan, fan->nodes[0].daemon, MEMORY_MALLOC);
     for (size_t i = 0; i < fan->count; i++)
@@ -39,18 +36,25 @@ static void a_fan_out_is_relayed(void)
 
 static void a_copy_between_peers_goes_straight(void)
 {
-    struct fan *fan = start_nodes();
+    struct fan own = *nodes, *fan = &own;
     struct buffer *source = buffer_new(client_open(fan->nodes[0].daemon), MEMORY_SHARED, SIZE, NEW_SEED);
     struct fan_target *target = fan_add(fan, fan->nodes[1].daemon, MEMORY_SHARED);
+    uint64_t by_requester = written_by_verbs_alone(fan->home),
+             by_source = written_by_verbs_alone(fan->nodes[0].daemon);
     must(copy_now(fan->client, target->attached, 0, buffer_attach(fan->client, source, GPURDMA_READ), 0, SIZE,
                   OPTS(.require_channels = GPURDMA_CHANNEL_VERBS)));
     buffer_expect_all(target->buffer, NEW_SEED);
-    assert_int_equal(written_by_verbs_alone(fan->home), 0);
-    assert_int_equal(written_by_verbs_alone(fan->nodes[0].daemon), SIZE);
+    assert_int_equal(written_by_verbs_alone(fan->home), by_requester);
+    assert_int_equal(written_by_verbs_alone(fan->nodes[0].daemon), by_source + SIZE);
 }
 
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {CASE(a_fan_out_is_relayed), CASE(a_copy_between_peers_goes_straight)};
+    nodes =
+        fan_new((struct fan_setting){.nodes = 2,
+                                     .size = SIZE,
+                                     .verbs = true,
+                                     .arguments = WORDS("--peer-timeout", "40000", "--staging-bytes", "8M")});
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
 }

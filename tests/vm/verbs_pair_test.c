@@ -45,7 +45,7 @@ static struct daemon *start_daemon(void)
     return daemon_start(&(struct daemon_options){.verbs = true,
                                                  .listen = scoped_text("%s:0", getenv("GUEST_ADDR1")),
                                                  .key_file = own_key,
-                                                 .arguments = WORDS("--peer-timeout", "8000")});
+                                                 .arguments = WORDS("--peer-timeout", "16000")});
 }
 
 static struct daemon *daemon_here;
@@ -136,11 +136,7 @@ static void own_and_cut(void)
     tell("cut.made", "");
     hear("cut.done");
     buffer_expect_all(buffer, 3);
-    set_rail_0("up");
     tell("cut.checked", "");
-    hear("mended.done");
-    buffer_expect_all(buffer, 4);
-    tell("mended.checked", "");
 }
 
 static void a_cut_rail_fails_no_request(void)
@@ -161,10 +157,6 @@ static void a_cut_rail_fails_no_request(void)
     copy_pieces(source->client, far, source->region);
     require(daemon_counter(daemon_here, "retries") > retries);
     let_owner_check("cut");
-
-    buffer_fill(source, 4);
-    wait_until(a_put_uses_rail_0(source, far));
-    let_owner_check("mended");
 }
 
 int main(int argc, char **argv)

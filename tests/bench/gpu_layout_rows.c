@@ -21,6 +21,7 @@ struct change {
 struct rig {
     const struct change *change;
     struct stream *stream;
+    struct bare_copies *bare;
     struct gpurdma_layout source;
 };
 
@@ -71,6 +72,7 @@ static void *prepare(const struct series *series)
     rig->change = series->work;
     rig->source = rig->change->describe_source(rig->stream->work.size);
     rig->source.region = rig->stream->ends.from;
+    rig->bare = bare_copies_new(rig->stream);
     return rig;
 }
 
@@ -119,7 +121,7 @@ static double measure(const struct series *series)
 static double measure_bare(const struct series *series, unsigned setting)
 {
     (void)setting;
-    return bare_gpu_copies(((struct rig *)series->rig)->stream);
+    return bare_copies_run(((struct rig *)series->rig)->bare);
 }
 
 static const struct peer device_copy = {.name = "device copy", .measure = measure_bare};

@@ -64,17 +64,18 @@ static unsigned budget_of(const struct flow *flow, unsigned priority)
 static bool take_turn(struct flow *flow, const struct transfer *transfer)
 {
     struct node *node = flow->client->node;
+    uint64_t *effort = &flow->effort[transfer->request.priority];
     if (flow->turn != node->engine.turn)
-        flow->effort = 0;
+        memset(flow->effort, 0, sizeof(flow->effort));
     flow->turn = node->engine.turn;
-    if (flow->effort >= EFFORT_EACH_TURN) {
+    if (*effort >= EFFORT_EACH_TURN) {
         engine_postpone(node, &flow->issuing);
         return false;
     }
     const struct ring_request *request = &transfer->request;
-    flow->effort += EFFORT_EACH_CHUNK + MIN(request->size, 4 * EFFORT_EACH_CHUNK);
+    *effort += EFFORT_EACH_CHUNK + MIN(request->size, 4 * EFFORT_EACH_CHUNK);
     if (!transfer->checked)
-        flow->effort += (uint64_t)request->src_layout_bytes + request->dst_layout_bytes;
+        *effort += (uint64_t)request->src_layout_bytes + request->dst_layout_bytes;
     return true;
 }
 

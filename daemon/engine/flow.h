@@ -19,7 +19,8 @@ struct flow {
     struct list queues[PRIORITY_COUNT];
     unsigned spent[PRIORITY_COUNT];
     struct task issuing;
-    uint64_t turn, effort; /* what it has had of the engine in that turn, in bytes touched or their like */
+    uint64_t turn, effort[PRIORITY_COUNT]; /* what it has had of the engine in that turn, in bytes touched or
+                                              their like */
 
     uint64_t progress_at, stall_limit;
     struct timer stall_timer;

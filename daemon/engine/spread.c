@@ -245,8 +245,9 @@ static void end_own_part(struct spread *spread, const struct part *part, uint64_
     member->unknown |= part->result.flags & RING_OUTCOME_UNKNOWN;
     if (!member->plan.path)
         member->plan.path = part->result.path;
+    /* One that failed in its sync has all its bytes in place, and must not pass for finished. */
     if (part->result.cause)
-        fail_member(member, part->position + part->result.value, part->result.cause);
+        fail_member(member, part->position + MIN(part->result.value, part->size - 1), part->result.cause);
 }
 
 /* A relay gave up on bytes that may still be on their way. Within the peer timeout they have landed, or their
@@ -309,8 +310,13 @@ static void end_gathering(struct spread *spread)
     spread->gathering = false;
     spread->riding = __builtin_popcountll(spread->moving) > 1 ? spread->moving : 0;
     timer_clear(spread->client->node, &spread->gathering_timer);
-    for_each_member (index, spread->present & ~spread->started)
-        spread_leave(spread->members[index].transfer);
+    /* Latecomers go alone, unless the limit on parts has passed for them already. */
+    for_each_member (index, spread->present & ~spread->started) {
+        if (spread->part_limit)
+            transfer_abort(spread->members[index].transfer, CAUSE_DEADLINE);
+        else
+            spread_leave(spread->members[index].transfer);
+    }
 }
 
 static void stop_gathering(struct timer *timer)
@@ -366,9 +372,8 @@ struct spread *spread_new(struct client *client, uint64_t part_limit)
     list_init(&spread->parts);
     list_init(&spread->ended);
     task_init(&spread->running, run);
-    /* A relay's members have nowhere else to go, and its limit on parts would not follow them. */
-    if (!part_limit)
-        timer_set(client->node, &spread->gathering_timer, client->node->now + GATHERING_LIMIT);
+    timer_set(client->node, &spread->gathering_timer,
+              client->node->now + (part_limit ? part_limit : GATHERING_LIMIT));
     engine_defer(client->node, &spread->running);
     return spread;
 }

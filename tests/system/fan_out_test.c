@@ -390,7 +390,7 @@ int main(int argc, char **argv)
         CASE_IN(one_is_cancelled, first),
         CASE(one_is_detached),
         CASE(one_misses_its_deadline),
-        CASE_IN(a_stopped_owner_holds_up_only_its_own, middle),
+        CASE_IN(a_stopped_owner_holds_up_only_its_own, first),
         CASE_IN(a_lost_relay_is_bypassed, first_killed),
         CASE_IN(a_lost_relay_is_bypassed, first_frozen),
         CASE_IN(a_lost_relay_is_bypassed, middle_frozen),

@@ -13,7 +13,7 @@ static void describe(const struct requests *requests, uint32_t index, struct gpu
         .status = result->status,
         .flags = result->flags & RING_OUTCOME_UNKNOWN ? GPURDMA_OUTCOME_UNKNOWN : 0,
         .cause = result->status ? cause_text(result->cause) : "",
-        .bytes = requests->rings->requests[index].op == RING_COPY ? result->value : 0,
+        .bytes = requests->slots[index].flags & SLOT_NO_BYTES ? 0 : result->value,
         .started_ns = result->started,
         .finished_ns = result->finished,
     };

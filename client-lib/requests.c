@@ -10,6 +10,7 @@
 #include "proto/shm.h"
 
 #define LOOKS_PER_YIELD 8
+#define PREFETCHED_COMPLETIONS 12U
 
 int requests_init(struct requests *requests, gpurdma_client *client)
 {
@@ -81,6 +82,9 @@ void requests_reap(struct requests *requests)
     uint32_t completed = __atomic_load_n(&rings->completed, __ATOMIC_SEQ_CST);
     daemon_order_acquire();
     for (uint32_t next = requests->reaped; next != completed; next++) {
+        uint32_t soon = ring_slot(
+            rings->completions[(next + MIN(completed - next - 1, PREFETCHED_COMPLETIONS)) % RING_SLOTS]);
+        __builtin_prefetch(&requests->slots[soon], 1);
         uint64_t id = rings->completions[next % RING_SLOTS];
         const struct slot *slot = &requests->slots[ring_slot(id)];
         if (likely(slot->id == id && slot->state == SLOT_RUNNING))

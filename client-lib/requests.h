@@ -15,6 +15,7 @@ enum {
     SLOT_BLOCK = 2,      /* it holds `block` */
     SLOT_PREVIOUS = 4,   /* it holds `previous` */
     SLOT_CANCELLED = 8,
+    SLOT_NO_BYTES = 16, /* it is no copy */
 };
 
 struct slot {

@@ -28,7 +28,7 @@ static uint64_t place(struct requests *requests, const struct submission *submis
 {
     const struct ring_request *entry = &submission->entry;
     uint8_t flags = (reported ? 0 : SLOT_UNREPORTED) | (submission->block ? SLOT_BLOCK : 0) |
-                    (submission->previous ? SLOT_PREVIOUS : 0);
+                    (submission->previous ? SLOT_PREVIOUS : 0) | (entry->op == RING_COPY ? 0 : SLOT_NO_BYTES);
     uint64_t id = submit_take_slot(requests, entry->queue, flags, submission->context);
     struct slot *slot = &requests->slots[ring_slot(id)];
     if (submission->block)

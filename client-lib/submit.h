@@ -3,6 +3,8 @@
 
 #include "client-lib/client.h"
 
+#define PREFETCHED_SLOTS 6U
+
 /* A request on its way to a slot. */
 struct submission {
     struct ring_request entry;
@@ -34,6 +36,10 @@ static inline uint64_t submit_take_slot(struct requests *requests, uint8_t queue
 {
     uint32_t index = requests->free_slots[--requests->free_count];
     struct slot *slot = &requests->slots[index];
+    /* With thousands outstanding, a slot has left the cache by the time that it is used again. */
+    uint32_t soon = requests->free_slots[(requests->free_count - PREFETCHED_SLOTS) % RING_SLOTS];
+    __builtin_prefetch(&requests->rings->requests[soon], 1);
+    __builtin_prefetch(&requests->slots[soon], 1);
     slot->id = (slot->id | index) + RING_SLOTS;
     slot->context = context;
     slot->state = SLOT_RUNNING;

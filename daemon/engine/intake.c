@@ -14,6 +14,7 @@
 
 #define TAKEN_EACH_TURN BATCH_MAX
 #define LAYOUT_BYTES_EACH_TURN (32 * MIB) /* enough to keep most fan-outs together */
+#define PREFETCHED_REQUESTS 12U
 #define BATCH_PIECE_MAX (32 * KIB)
 #define BATCH_BYTES_MAX MIB
 #define PLAIN_BYTES offsetof(struct ring_request, deadline)
@@ -186,6 +187,14 @@ bool intake_has_taken(const struct client *client, uint32_t submitted)
     return (int32_t)(client->intake.taken - submitted) >= 0;
 }
 
+static void prefetch_request(const struct intake *intake, uint32_t position)
+{
+    uint32_t slot = ring_slot(
+        __atomic_load_n(&intake->rings->submissions[position % RING_SUBMISSIONS], __ATOMIC_RELAXED));
+    __builtin_prefetch(&intake->rings->requests[slot]);
+    __builtin_prefetch(&intake->running[slot]);
+}
+
 static bool take_submissions(struct client *client)
 {
     struct intake *intake = &client->intake;
@@ -198,6 +207,8 @@ static bool take_submissions(struct client *client)
     }
     struct gathering gathering = {0};
     for (uint32_t left = MIN(waiting, TAKEN_EACH_TURN); left; left--, intake->taken++) {
+        if (left > PREFETCHED_REQUESTS)
+            prefetch_request(intake, intake->taken + PREFETCHED_REQUESTS);
         uint64_t *entry = &intake->rings->submissions[intake->taken % RING_SUBMISSIONS];
         if (!take(client, &gathering, __atomic_load_n(entry, __ATOMIC_RELAXED), left))
             break;
@@ -333,7 +344,7 @@ int intake_open(struct client *client, int rings_fd, int arena_fd, struct failur
 {
     struct intake *intake = &client->intake;
     *intake = (struct intake){.arena = arena_fd, .messages_read = intake->messages_read};
-    intake->doorbell = (struct watch){eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), answer_doorbell};
+    intake->doorbell = (struct watch){.fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .ready = answer_doorbell};
     memset(intake->queue_fds, -1, sizeof(intake->queue_fds));
     poller_init(&intake->poller, poll_rings, arm_doorbell);
     task_init(&intake->publishing, publish);

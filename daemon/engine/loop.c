@@ -13,6 +13,11 @@
 #define LONG_TURN_BYTES MIB
 #define SHORT_TURN_BYTES (128 * KIB)
 #define SHORT_TURNS_FOR (200 * MILLISECOND)
+#define ANSWER_NS (50 * MICROSECOND)
+#define ANSWERS_SKIPPED_MAX 1024U
+#define FAVOURITE_STREAK 8
+#define EPOLL_WHEN_FREE_NS (15 * MICROSECOND)
+#define EPOLL_AT_LEAST_NS (100 * MICROSECOND)
 #define EVENTS_MAX 64
 #define HANDOVER_YIELDS 200
 
@@ -33,6 +38,7 @@ int engine_watch(struct node *node, struct watch *watch, uint32_t events)
     if (epoll_ctl(engine->epoll, engine->watches[fd] ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, watch->fd, &event) < 0)
         return -errno;
     engine->watches[fd] = watch;
+    engine->favourite.streak = 0;
     return 0;
 }
 
@@ -83,6 +89,34 @@ void engine_postpone(struct node *node, struct task *task)
     list_append(&node->engine.postponed, &task->link);
 }
 
+void engine_await_answer(struct node *node)
+{
+    struct due_answer *answer = &node->engine.answer;
+    if (answer->skip)
+        answer->skip--;
+    else if (!answer->until)
+        answer->until = node->now + ANSWER_NS;
+}
+
+void engine_got_answer(struct node *node)
+{
+    struct due_answer *answer = &node->engine.answer;
+    if (answer->until)
+        *answer = (struct due_answer){0};
+}
+
+/* A late one may mean that the peer's daemon is waiting for this very core. */
+static bool answer_is_due(struct node *node)
+{
+    struct due_answer *answer = &node->engine.answer;
+    if (answer->until && node->now >= answer->until) {
+        answer->until = 0;
+        answer->skip = answer->next_skip;
+        answer->next_skip = MIN(2 * answer->next_skip + 1, ANSWERS_SKIPPED_MAX);
+    }
+    return answer->until;
+}
+
 void waiter_init(struct waiter *waiter, void (*check)(struct waiter *))
 {
     list_init(&waiter->link);
@@ -109,6 +143,9 @@ static bool dispatch_events(struct engine *engine, const struct epoll_event *eve
 {
     for (int i = 0; i < count; i++) {
         size_t fd = (size_t)events[i].data.fd;
+        bool again = events[i].data.fd == engine->favourite.fd && events[i].events == EPOLLIN;
+        engine->favourite.streak = again ? MIN(engine->favourite.streak + 1, FAVOURITE_STREAK) : 0;
+        engine->favourite.fd = events[i].data.fd;
         if (fd < engine->watch_capacity && engine->watches[fd])
             engine->watches[fd]->ready(engine->watches[fd], events[i].events);
     }
@@ -214,6 +251,37 @@ static void take_turn(struct node *node)
         engine_defer(node, task);
 }
 
+static struct watch *favourite_watch(const struct engine *engine)
+{
+    size_t fd = (size_t)engine->favourite.fd;
+    bool has_one = engine->favourite.streak == FAVOURITE_STREAK && fd < engine->watch_capacity;
+    return has_one && engine->watches[fd] && engine->watches[fd]->look ? engine->watches[fd] : NULL;
+}
+
+/* count is negative if epoll was not asked. Returns whether anything happened. */
+static bool run_turn(struct node *node, const struct epoll_event *events, int count)
+{
+    struct engine *engine = &node->engine;
+    bool progress = dispatch_events(engine, events, count);
+    progress |= run_pollers(node);
+    struct watch *favourite = count < 0 && !progress ? favourite_watch(engine) : NULL;
+    progress |= favourite && favourite->look(favourite);
+    timers_fire_due(node);
+    return settle(engine) || progress;
+}
+
+/* Beside a favourite, epoll is asked now and then, at best just after sending, when there is time to spare.
+ */
+static bool needs_epoll(struct node *node, int timeout, bool has_time)
+{
+    struct engine *engine = &node->engine;
+    uint64_t since = node->now - engine->favourite.epoll_at;
+    if (!timeout && favourite_watch(engine) && since < (has_time ? EPOLL_WHEN_FREE_NS : EPOLL_AT_LEAST_NS))
+        return false;
+    engine->favourite.epoll_at = node->now;
+    return true;
+}
+
 static void *run_engine(void *argument)
 {
     struct node *node = argument;
@@ -225,21 +293,19 @@ static void *run_engine(void *argument)
         take_turn(node);
         if (engine->quit)
             break;
-        bool progress = dispatch_events(engine, events, count);
-        progress |= run_pollers(node);
-        timers_fire_due(node);
-        progress |= settle(engine);
+        bool progress = run_turn(node, events, count);
         if (progress)
             engine->busy_at = node->now;
 
         int timeout = plan_sleep(node);
-        bool give_way =
-            timeout == 0 && (!progress || engine->gave_news) && spin_pays(&engine->spin, node->now);
+        bool give_way = timeout == 0 && (engine->gave_news || (!progress && !answer_is_due(node))) &&
+                        spin_pays(&engine->spin, node->now);
+        bool ask_epoll = needs_epoll(node, timeout, progress && !give_way);
         engine->gave_news = false;
         pthread_mutex_unlock(&node->lock);
         if (give_way)
             spin_yield(&engine->spin);
-        count = epoll_wait(engine->epoll, events, EVENTS_MAX, timeout);
+        count = ask_epoll ? epoll_wait(engine->epoll, events, EVENTS_MAX, timeout) : -1;
     }
     settle(engine);
     pthread_mutex_unlock(&node->lock);

@@ -12,6 +12,9 @@ struct node;
 struct watch {
     int fd;
     void (*ready)(struct watch *watch, uint32_t events);
+    /* Optional: reads without being told that there is input, and returns whether there was. While all events
+     * are this descriptor's, that is done in place of asking epoll, which saves a system call on each. */
+    bool (*look)(struct watch *watch);
 };
 
 /* Something looked at every turn while it is busy. After a short while without progress it is asked to arm a
@@ -51,6 +54,15 @@ struct engine {
     bool asleep, changed, quit;
     bool gave_news; /* to another process, which may be waiting for this core */
     struct spin spin;
+    struct favourite {
+        int fd;
+        unsigned streak; /* events in a row that were input on it */
+        uint64_t epoll_at;
+    } favourite;
+    struct due_answer {
+        uint64_t until;           /* 0 if none is awaited */
+        unsigned skip, next_skip; /* how many are not awaited, after one that came late */
+    } answer;
     uint64_t busy_at, sleep_until;
     uint64_t active_at[PRIORITY_COUNT]; /* when work of each priority was last seen */
     struct load load;                   /* of the flows within this node */
@@ -79,6 +91,10 @@ void poller_deactivate(struct poller *poller);
 /* How many bytes one source of work may move in a turn: few while a higher priority is about, so that it does
  * not wait long for its own. */
 uint64_t engine_turn_bytes(const struct node *node, unsigned priority);
+
+/* A call has gone to a peer. Its answer is awaited without giving way, as long as answers come that soon. */
+void engine_await_answer(struct node *node);
+void engine_got_answer(struct node *node);
 
 /* Runs the task at the end of the turn, so that what the turn has queued goes out in one batch. */
 void engine_defer(struct node *node, struct task *task);

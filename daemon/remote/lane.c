@@ -6,6 +6,8 @@
 #include "daemon/remote/atomics.h"
 #include "daemon/remote/serve.h"
 
+#define QUICK_CALL_BYTES (4 * KIB)
+
 const struct channel tcp_channel = {CHANNEL_TCP, lane_start};
 const struct channel verbs_channel = {CHANNEL_VERBS, lane_start};
 
@@ -118,6 +120,8 @@ static bool try_call(struct lane *lane, struct op *op)
         return false;
     list_remove(&op->in_lane);
     list_append(&lane->ops, &op->in_lane);
+    if (op->size <= QUICK_CALL_BYTES)
+        engine_await_answer(lane->link->node);
     if (op->kind == OP_WRITE || op->kind == OP_READ) {
         lane->connection->ops->start(lane->connection, op);
         return true;
@@ -169,6 +173,7 @@ void lane_finish(struct op *op, enum cause cause)
     struct lane *lane = op->lane;
     id_table_remove(&lane->calls, op->call);
     list_remove(&op->in_lane);
+    engine_got_answer(lane->link->node);
     end_op(lane->link, op, cause);
     if (!list_empty(&lane->backlog))
         try_call(lane, container_of(lane->backlog.next, struct op, in_lane));

@@ -128,7 +128,7 @@ void jobs_init(struct agent *agent)
 {
     struct agent_jobs *jobs = &agent->jobs;
     jobs->ring_fd = -1;
-    jobs->doorbell = (struct watch){-1, doorbell_rang};
+    jobs->doorbell = (struct watch){.fd = -1, .ready = doorbell_rang};
     poller_init(&jobs->poller, poll_ring, arm);
     task_init(&jobs->publish, publish);
     fair_queue_init(&jobs->backlog);

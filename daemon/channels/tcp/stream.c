@@ -35,6 +35,16 @@ static void handle_events(struct watch *watch, uint32_t events)
         lane_break(stream->connection.lane, problem);
 }
 
+static bool look_for_input(struct watch *watch)
+{
+    struct tcp_stream *stream = container_of(watch, struct tcp_stream, watch);
+    const char *problem = tcp_receive(stream);
+    bool heard = problem || stream->heard_at == stream->node->now;
+    if (problem)
+        lane_break(stream->connection.lane, problem);
+    return heard;
+}
+
 static void beat(struct timer *timer)
 {
     struct tcp_stream *stream = container_of(timer, struct tcp_stream, heartbeat);
@@ -96,7 +106,7 @@ int tcp_adopt(struct lane *lane, int fd)
     struct node *node = lane->link->node;
     struct tcp_stream *stream = calloc(1, sizeof(*stream));
     if (stream) {
-        stream->watch = (struct watch){fd, handle_events};
+        stream->watch = (struct watch){fd, handle_events, look_for_input};
         stream->receiver.frame = malloc(FRAME_LENGTH_MAX);
     }
     if (!stream || !stream->receiver.frame || engine_watch(node, &stream->watch, EPOLLIN) < 0) {

@@ -184,6 +184,10 @@ bool requests_pause(struct requests *requests, struct patience *patience)
 
 void requests_ring_doorbell(struct requests *requests)
 {
-    if (__atomic_exchange_n(&requests->rings->daemon_asleep, 0, __ATOMIC_SEQ_CST))
-        eventfd_write(requests->doorbell, 1);
+    struct rings *rings = requests->rings;
+    if (!__atomic_exchange_n(&rings->daemon_asleep, 0, __ATOMIC_SEQ_CST))
+        return;
+    __atomic_store_n(&rings->ringing, 1, __ATOMIC_RELAXED);
+    eventfd_write(requests->doorbell, 1);
+    __atomic_store_n(&rings->ringing, 0, __ATOMIC_RELAXED);
 }

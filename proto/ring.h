@@ -101,6 +101,8 @@ struct rings {
     /* Control messages sent on this connection, counted before each is sent. A request with a handle that the
      * daemon does not know yet waits until it has read as many. */
     uint32_t messages_sent;
+    /* Set while the doorbell is being rung. On a shared core the daemon then lets the call return first. */
+    uint32_t ringing;
 
     /* Written by the daemon. Also a futex, woken when sleepers is set. */
     alignas(64) uint32_t completed;

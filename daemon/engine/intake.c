@@ -15,6 +15,7 @@
 #define TAKEN_EACH_TURN BATCH_MAX
 #define LAYOUT_BYTES_EACH_TURN (32 * MIB) /* enough to keep most fan-outs together */
 #define PREFETCHED_REQUESTS 12U
+#define COURTESIES 8U
 #define BATCH_PIECE_MAX (32 * KIB)
 #define BATCH_BYTES_MAX MIB
 #define PLAIN_BYTES offsetof(struct ring_request, deadline)
@@ -243,10 +244,27 @@ void intake_activate(struct client *client)
     poller_activate(client->node, &intake->poller);
 }
 
+static void rouse(struct task *task)
+{
+    struct client *client = container_of(task, struct client, intake.rousing);
+    struct intake *intake = &client->intake;
+    struct engine *engine = &client->node->engine;
+    if (__atomic_load_n(&intake->rings->ringing, __ATOMIC_RELAXED) && intake->courtesies &&
+        spin_pays(&engine->spin, client->node->now)) {
+        intake->courtesies--;
+        engine_postpone(client->node, task);
+        engine->gave_news = true;
+    } else {
+        intake_activate(client);
+    }
+}
+
 static void answer_doorbell(struct watch *watch, uint32_t events)
 {
     (void)events;
-    intake_activate(container_of(watch, struct client, intake.doorbell));
+    struct client *client = container_of(watch, struct client, intake.doorbell);
+    client->intake.courtesies = COURTESIES;
+    rouse(&client->intake.rousing);
 }
 
 static void publish(struct task *task)
@@ -277,14 +295,11 @@ void intake_publish(struct client *client)
     publish(publishing);
 }
 
-void intake_complete(struct client *client, uint64_t id, const struct ring_result *result)
+void intake_count(struct client *client, uint32_t completed, enum cause cause)
 {
-    struct intake *intake = &client->intake;
-    intake->rings->results[ring_slot(id)] = *result;
-    intake->rings->completions[intake->completed++ % RING_SLOTS] = id;
-    client->requests++;
-    client->node->counters.requests++;
-    client->node->counters.failed_requests += result->cause != CAUSE_NONE;
+    client->requests += completed;
+    client->node->counters.requests += completed;
+    client->node->counters.failed_requests += cause ? completed : 0;
 }
 
 static void announce(struct client *client, const struct ring_request *request, enum cause cause)
@@ -322,7 +337,8 @@ void intake_refuse(struct client *client, const struct ring_request *request, co
     uint64_t now = client->node->now;
     struct ring_result result = {cause_status(cause), (uint16_t)cause, .started = now, .finished = now};
     for (uint32_t i = 0; i < (batch ? batch->count : 1); i++)
-        intake_complete(client, batch ? batch->ids[i] : request->id, &result);
+        intake_complete(&client->intake, batch ? batch->ids[i] : request->id, &result);
+    intake_count(client, batch ? batch->count : 1, cause);
     announce(client, request, cause);
 }
 
@@ -348,6 +364,7 @@ int intake_open(struct client *client, int rings_fd, int arena_fd, struct failur
     memset(intake->queue_fds, -1, sizeof(intake->queue_fds));
     poller_init(&intake->poller, poll_rings, arm_doorbell);
     task_init(&intake->publishing, publish);
+    task_init(&intake->rousing, rouse);
 
     /* Only shared memory has seals, and a read of any other file could block the engine. */
     bool sound = shm_is_safe(rings_fd, 0, sizeof(struct rings)) && fcntl(arena_fd, F_GET_SEALS) >= 0;
@@ -376,6 +393,7 @@ void intake_close(struct client *client)
     if (!intake->rings)
         return;
     intake_publish(client);
+    task_cancel(&intake->rousing);
     poller_deactivate(&intake->poller);
     engine_unwatch(client->node, &intake->doorbell);
     close(intake->doorbell.fd);

@@ -14,7 +14,8 @@ struct intake {
     int arena;
     struct watch doorbell;
     struct poller poller;
-    struct task publishing;
+    struct task publishing, rousing;
+    unsigned courtesies; /* turns left in which a client that is ringing may finish its call */
 
     uint32_t taken, completed; /* our own counts: those in the rings are the client's to spoil */
     uint32_t messages_read;
@@ -42,9 +43,20 @@ bool intake_has_taken(const struct client *client, uint32_t submitted);
 uint32_t intake_submitted(const struct client *client);
 
 /* For transfers. */
+/* Returns the result's place, which may be amended until the end of the turn. */
+static inline struct ring_result *intake_complete(struct intake *intake, uint64_t id,
+                                                  const struct ring_result *result)
+{
+    struct ring_result *place = &intake->rings->results[ring_slot(id)];
+    *place = *result;
+    intake->rings->completions[intake->completed++ % RING_SLOTS] = id;
+    return place;
+}
+
+void intake_count(struct client *client, uint32_t completed, enum cause cause);
 void intake_track(struct client *client, struct transfer *transfer);
 void intake_untrack(struct client *client, struct transfer *transfer, enum cause cause);
-void intake_complete(struct client *client, uint64_t id, const struct ring_result *result);
+
 void intake_refuse(struct client *client, const struct ring_request *request, const struct batch *batch,
                    enum cause cause);
 void intake_resubmit(struct client *client, const struct ring_request *request);

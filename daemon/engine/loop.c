@@ -16,7 +16,9 @@
 #define ANSWER_NS (50 * MICROSECOND)
 #define ANSWERS_SKIPPED_MAX 1024U
 #define FAVOURITE_STREAK 8
-#define EPOLL_WHEN_FREE_NS (15 * MICROSECOND)
+#define CLIENT_TURNS 3
+#define IDLE_TURNS_EACH_YIELD 4 /* while no client is active */
+#define EPOLL_WHEN_FREE_NS (60 * MICROSECOND)
 #define EPOLL_AT_LEAST_NS (100 * MICROSECOND)
 #define EVENTS_MAX 64
 #define HANDOVER_YIELDS 200
@@ -264,7 +266,8 @@ static bool run_turn(struct node *node, const struct epoll_event *events, int co
     struct engine *engine = &node->engine;
     bool progress = dispatch_events(engine, events, count);
     progress |= run_pollers(node);
-    struct watch *favourite = count < 0 && !progress ? favourite_watch(engine) : NULL;
+    struct watch *favourite =
+        count < 0 && !progress && !engine->favourite.client_turns ? favourite_watch(engine) : NULL;
     progress |= favourite && favourite->look(favourite);
     timers_fire_due(node);
     return settle(engine) || progress;
@@ -280,6 +283,20 @@ static bool needs_epoll(struct node *node, int timeout, bool has_time)
         return false;
     engine->favourite.epoll_at = node->now;
     return true;
+}
+
+static bool should_give_way(struct node *node, bool progress)
+{
+    struct engine *engine = &node->engine;
+    bool news = engine->gave_news;
+    engine->gave_news = false;
+    if (news)
+        engine->favourite.client_turns = CLIENT_TURNS;
+    else if (engine->favourite.client_turns)
+        engine->favourite.client_turns = progress ? 0 : engine->favourite.client_turns - 1;
+    if (!spin_pays(&engine->spin, node->now) || (!news && (progress || answer_is_due(node))))
+        return false;
+    return news || !list_empty(&engine->pollers) || engine->turn % IDLE_TURNS_EACH_YIELD == 0;
 }
 
 static void *run_engine(void *argument)
@@ -298,10 +315,8 @@ static void *run_engine(void *argument)
             engine->busy_at = node->now;
 
         int timeout = plan_sleep(node);
-        bool give_way = timeout == 0 && (engine->gave_news || (!progress && !answer_is_due(node))) &&
-                        spin_pays(&engine->spin, node->now);
+        bool give_way = should_give_way(node, progress) && timeout == 0;
         bool ask_epoll = needs_epoll(node, timeout, progress && !give_way);
-        engine->gave_news = false;
         pthread_mutex_unlock(&node->lock);
         if (give_way)
             spin_yield(&engine->spin);

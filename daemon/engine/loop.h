@@ -58,6 +58,8 @@ struct engine {
         int fd;
         unsigned streak; /* events in a row that were input on it */
         uint64_t epoll_at;
+        /* Turns in which only the rings are looked at: a yield does not always reach the client at once. */
+        unsigned client_turns;
     } favourite;
     struct due_answer {
         uint64_t until;           /* 0 if none is awaited */

@@ -3,6 +3,8 @@
 #include "daemon/engine/chunk.h"
 #include "daemon/engine/spread.h"
 
+#define PREFETCHED_RESULTS 12U
+
 uint64_t transfer_bytes_in_place(const struct transfer *transfer)
 {
     uint64_t bytes = MIN(transfer->next, transfer->missing);
@@ -29,26 +31,38 @@ static bool splits_batch(enum cause cause)
            cause == CAUSE_FILE_FAILED;
 }
 
-static void report_batch(struct transfer *transfer, struct ring_result *result)
+static void run_singly(struct transfer *transfer, uint32_t index, uint64_t size)
 {
-    const struct batch *batch = transfer->batch;
     struct ring_request request = transfer->request;
-    bool split = splits_batch(result->cause) && !transfer->client->closing;
+    request.id = transfer->batch->ids[index];
+    request.size = size;
+    request.src_at = transfer->batch->src->words[2 * index];
+    request.dst_at = transfer->batch->dst->words[2 * index];
+    intake_resubmit(transfer->client, &request);
+}
+
+static void report_batch(struct transfer *transfer, struct ring_result result)
+{
+    struct client *client = transfer->client;
+    const struct batch *batch = transfer->batch;
+    bool split = splits_batch(result.cause) && !client->closing;
+    uint32_t completed = 0;
     uint64_t begin = 0;
     for (uint32_t i = 0; i < batch->count; i++) {
-        uint64_t end = batch->src->words[2 * i + 1];
-        request.id = batch->ids[i] & ~RING_CANCEL;
-        request.size = end - begin;
-        begin = end;
-        if (unlikely(split && request.id == batch->ids[i])) {
-            request.src_at = batch->src->words[2 * i];
-            request.dst_at = batch->dst->words[2 * i];
-            intake_resubmit(transfer->client, &request);
+        uint64_t size = batch->src->words[2 * i + 1] - begin;
+        begin += size;
+        if (unlikely(split && !(batch->ids[i] & RING_CANCEL))) {
+            run_singly(transfer, i, size);
             continue;
         }
-        result->value = result->cause ? 0 : request.size;
-        intake_complete(transfer->client, request.id, result);
+        if (i + PREFETCHED_RESULTS < batch->count)
+            __builtin_prefetch(&client->intake.rings->results[ring_slot(batch->ids[i + PREFETCHED_RESULTS])],
+                               1);
+        intake_complete(&client->intake, batch->ids[i] & ~RING_CANCEL, &result)->value =
+            result.cause ? 0 : size;
+        completed++;
     }
+    intake_count(client, completed, result.cause);
 }
 
 static struct ring_result result_of(const struct transfer *transfer)
@@ -88,8 +102,10 @@ void transfer_report(struct transfer *transfer)
     if (result.cause == CAUSE_RETRY)
         return;
     client->bytes += transfer->request.op == RING_COPY ? result.value : 0;
-    if (transfer->batch)
-        report_batch(transfer, &result);
-    else
-        intake_complete(client, transfer->request.id, &result);
+    if (transfer->batch) {
+        report_batch(transfer, result);
+        return;
+    }
+    intake_complete(&client->intake, transfer->request.id, &result);
+    intake_count(client, 1, result.cause);
 }

@@ -55,7 +55,7 @@ int gpurdma_copy(gpurdma_region *dst, uint64_t dst_offset, gpurdma_region *src, 
         return copy_in_full(dst, dst_offset, src, src_offset, size, opts, request);
     }
     uint64_t id = submit_take_slot(requests, 0, request ? 0 : SLOT_UNREPORTED, NULL);
-    struct ring_request *entry = &requests->rings->requests[ring_slot(id)];
+    struct ring_request *entry = ring_plain_part(requests->rings, ring_slot(id));
     entry->id = id;
     entry->op = RING_COPY;
     entry->flags = request ? 0 : RING_QUIET;

@@ -24,7 +24,7 @@ static uint32_t word_handle(const struct ring_request *request)
 /* The regions of a running request: its destination, its source and its word. */
 static void list_parts(const struct requests *requests, uint32_t index, struct handle_list parts[PARTS])
 {
-    const struct ring_request *request = &requests->rings->requests[index];
+    const struct ring_request copy = ring_read(requests->rings, index), *request = &copy;
     const struct block *block = requests->slots[index].block;
     parts[0] = (struct handle_list){
         request->dst, request->flags & RING_DST_SECTIONS ? block_at(block, request->dst_at) : NULL};
@@ -51,7 +51,7 @@ void outage_begin(struct requests *requests, bool crashed)
     if (requests->mode == REQUESTS_LIVE)
         requests->mode = crashed ? REQUESTS_REFUSED : REQUESTS_PARKED;
     for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1)) {
-        if (requests->rings->requests[i].op == RING_CLOSE_LEASE)
+        if (ring_plain_part(requests->rings, i)->op == RING_CLOSE_LEASE)
             requests_end(requests, i, CAUSE_NONE, 0); /* the next daemon will not hear of the lease */
         else if (crashed)
             requests_end(requests, i, CAUSE_DAEMON_LOST, RING_OUTCOME_UNKNOWN);
@@ -67,8 +67,8 @@ void outage_expire(struct requests *requests)
     bool ended = false;
     yield_lock(&requests->lock);
     for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1)) {
-        const struct ring_request *request = &requests->rings->requests[i];
-        if ((request->flags & RING_OPTIONS) && request->deadline && request->deadline <= now) {
+        uint64_t deadline = ring_read(requests->rings, i).deadline;
+        if (deadline && deadline <= now) {
             requests_end(requests, i, CAUSE_DEADLINE, 0);
             ended = true;
         }
@@ -116,8 +116,7 @@ static enum cause lost_region(const struct requests *requests, uint32_t index, c
 
 static uint32_t fan_out_of(const struct rings *rings, const uint64_t *id)
 {
-    const struct ring_request *request = &rings->requests[ring_slot(*id)];
-    return request->flags & RING_OPTIONS ? request->fan_out : 0;
+    return ring_read(rings, ring_slot(*id)).fan_out;
 }
 
 static int compare_fan_outs(const void *left, const void *right, void *rings)

@@ -8,6 +8,8 @@
 #include "client-lib/completion.h"
 #include "client-lib/sized.h"
 
+#define PREFETCHED_RESULTS 10U
+
 static int queue_check(const gpurdma_queue *queue)
 {
     if (!queue)
@@ -204,6 +206,10 @@ int gpurdma_queue_poll(gpurdma_queue *queue, struct gpurdma_completion *completi
     await_any(requests, queue, timeout_ms);
     for (uint32_t index;
          count < capacity && (index = requests_first_done(requests, queue->index)) < RING_SLOTS;) {
+        /* Requests mostly end in the order of their slots, upwards or downwards. */
+        uint32_t soon = (index + PREFETCHED_RESULTS * (requests->slots[index].next - index)) % RING_SLOTS;
+        __builtin_prefetch(&requests->rings->results[soon]);
+        __builtin_prefetch(&requests->slots[soon], 1);
         completion_write(requests, index, (uint8_t *)completions + count++ * size, size);
         requests_retire(requests, index);
     }

@@ -61,7 +61,7 @@ static inline void finish(struct requests *requests, uint32_t index)
     if (unlikely(slot->flags & SLOT_BLOCK))
         arena_give(&requests->arena, slot->block);
     if (slot->flags & SLOT_UNREPORTED) {
-        requests->self_freeing -= requests->rings->requests[index].op != RING_WATCH;
+        requests->self_freeing -= ring_plain_part(requests->rings, index)->op != RING_WATCH;
         if (requests->rings->results[index].status == 0) {
             requests_free_slot(requests, index);
             return;

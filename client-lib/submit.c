@@ -36,11 +36,8 @@ static uint64_t place(struct requests *requests, const struct submission *submis
     else
         slot->previous = submission->previous;
 
-    struct ring_request *shared = &requests->rings->requests[ring_slot(id)];
-    if (entry->flags & RING_OPTIONS)
-        *shared = *entry;
-    else
-        memcpy(shared, entry, offsetof(struct ring_request, deadline));
+    ring_write(requests->rings, ring_slot(id), entry);
+    struct ring_request *shared = ring_plain_part(requests->rings, ring_slot(id));
     shared->id = id;
     if (!reported) {
         shared->flags |= RING_QUIET;
@@ -66,13 +63,12 @@ static int admit(gpurdma_client *client, size_t slots, bool no_wait)
     }
 }
 
-static void join_fan_out(struct requests *requests, uint64_t id, const struct ring_request *entry)
+static void join_fan_out(struct requests *requests, uint64_t id)
 {
-    struct ring_request *shared = &requests->rings->requests[ring_slot(id)];
-    size_t first_line = offsetof(struct ring_request, deadline);
-    memcpy((char *)shared + first_line, (const char *)entry + first_line, sizeof(*entry) - first_line);
-    shared->flags |= RING_OPTIONS;
-    shared->fan_out = requests->fan_out;
+    struct ring_request entry = ring_read(requests->rings, ring_slot(id));
+    entry.flags |= RING_OPTIONS;
+    entry.fan_out = requests->fan_out;
+    ring_write(requests->rings, ring_slot(id), &entry);
 }
 
 int submit_together(gpurdma_client *client, const struct submission *submissions, size_t count,
@@ -91,7 +87,7 @@ int submit_together(gpurdma_client *client, const struct submission *submissions
     for (size_t i = 0; i < count; i++) {
         uint64_t id = place(requests, &submissions[i], ids);
         if (count > 1)
-            join_fan_out(requests, id, &submissions[i].entry);
+            join_fan_out(requests, id);
         if (live)
             requests_append(requests, id);
         if (ids)

@@ -38,7 +38,7 @@ static inline uint64_t submit_take_slot(struct requests *requests, uint8_t queue
     struct slot *slot = &requests->slots[index];
     /* With thousands outstanding, a slot has left the cache by the time that it is used again. */
     uint32_t soon = requests->free_slots[(requests->free_count - PREFETCHED_SLOTS) % RING_SLOTS];
-    __builtin_prefetch(&requests->rings->requests[soon], 1);
+    __builtin_prefetch(requests->rings->plain_lines[soon], 1);
     __builtin_prefetch(&requests->slots[soon], 1);
     slot->id = (slot->id | index) + RING_SLOTS;
     slot->context = context;

@@ -49,7 +49,7 @@ static void explain(gpurdma_client *client, const struct ring_request *entry,
 static __attribute__((cold, noinline)) int retire_failed(gpurdma_client *client, uint32_t index)
 {
     struct requests *requests = &client->requests;
-    struct ring_request entry = requests->rings->requests[index];
+    struct ring_request entry = ring_read(requests->rings, index);
     struct ring_result result = requests->rings->results[index];
     requests_retire(requests, index);
     yield_unlock(&requests->lock);
@@ -134,7 +134,7 @@ int gpurdma_cancel(gpurdma_client *client, gpurdma_request request)
     }
     /* The ring has room for one cancellation a request. */
     if (slot->state == SLOT_DONE || (slot->flags & SLOT_CANCELLED) ||
-        requests->rings->requests[index].op == RING_CLOSE_LEASE) {
+        ring_plain_part(requests->rings, index)->op == RING_CLOSE_LEASE) {
         yield_unlock(&requests->lock);
     } else if (requests->mode == REQUESTS_LIVE) {
         slot->flags |= SLOT_CANCELLED;

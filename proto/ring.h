@@ -4,12 +4,13 @@
  * submit it again to a restarted daemon. The two rings carry only ids, and are too long to fill: a slot has
  * at most one submission, one cancellation and a stale cancellation of its predecessor in them.
  *
- * Submit: fill requests[slot], put the id in submissions[], exchange submitted (seq_cst), and if
+ * Submit: fill the slot's lines, put the id in submissions[], exchange submitted (seq_cst), and if
  * daemon_asleep is set, clear it and write to the doorbell. Complete: the daemon fills results[slot], puts
  * the id in completions[], exchanges completed (seq_cst), and then wakes sleepers and armed queues. */
 #pragma once
 
 #include <stdalign.h>
+#include <string.h>
 
 #include "proto/basics.h"
 
@@ -95,6 +96,8 @@ struct ring_result {
     uint64_t started, finished;
 };
 
+#define RING_LINE_BYTES 64U
+
 struct rings {
     /* Written by the library. */
     alignas(64) uint32_t submitted;
@@ -115,9 +118,40 @@ struct rings {
 
     alignas(4096) uint64_t submissions[RING_SUBMISSIONS];
     uint64_t completions[RING_SLOTS];
-    struct ring_request requests[RING_SLOTS];
+    /* A request's two halves lie apart, so that thousands of plain ones take less of the cache. */
+    uint8_t plain_lines[RING_SLOTS][RING_LINE_BYTES], option_lines[RING_SLOTS][RING_LINE_BYTES];
     struct ring_result results[RING_SLOTS];
 };
+
+/* Only the fields before the deadline may be used. */
+static inline struct ring_request *ring_plain_part(const struct rings *rings, uint32_t slot)
+{
+    return (struct ring_request *)rings->plain_lines[slot];
+}
+
+/* Completes a private copy whose plain part has been read. */
+static inline void ring_read_options(const struct rings *rings, uint32_t slot, struct ring_request *request)
+{
+    if (request->flags & RING_OPTIONS)
+        memcpy((uint8_t *)request + RING_LINE_BYTES, rings->option_lines[slot], RING_LINE_BYTES);
+    else
+        memset((uint8_t *)request + RING_LINE_BYTES, 0, RING_LINE_BYTES);
+}
+
+static inline struct ring_request ring_read(const struct rings *rings, uint32_t slot)
+{
+    struct ring_request request;
+    memcpy(&request, rings->plain_lines[slot], RING_LINE_BYTES);
+    ring_read_options(rings, slot, &request);
+    return request;
+}
+
+static inline void ring_write(struct rings *rings, uint32_t slot, const struct ring_request *request)
+{
+    memcpy(rings->plain_lines[slot], request, RING_LINE_BYTES);
+    if (request->flags & RING_OPTIONS)
+        memcpy(rings->option_lines[slot], (const uint8_t *)request + RING_LINE_BYTES, RING_LINE_BYTES);
+}
 
 _Static_assert(sizeof(struct ring_request) == 128 && offsetof(struct ring_request, deadline) == 64, "format");
 _Static_assert(sizeof(struct ring_result) == 40, "format");

@@ -18,7 +18,6 @@
 #define COURTESIES 8U
 #define BATCH_PIECE_MAX (32 * KIB)
 #define BATCH_BYTES_MAX MIB
-#define PLAIN_BYTES offsetof(struct ring_request, deadline)
 
 /* Requests that have been read and wait for neighbours to join them. */
 struct gathering {
@@ -124,23 +123,6 @@ static bool must_await_message(const struct client *client, const struct ring_re
     return (int32_t)(sent - client->intake.messages_read) > 0;
 }
 
-/* The barriers keep the compiler from reading the client's memory again in place of the copy. */
-static void read_plain_part(struct ring_request *copy, const struct ring_request *shared, uint64_t id)
-{
-    memcpy(copy, shared, PLAIN_BYTES);
-    __atomic_signal_fence(__ATOMIC_SEQ_CST);
-    copy->id = id;
-}
-
-static void read_options(struct ring_request *copy, const struct ring_request *shared)
-{
-    if (copy->flags & RING_OPTIONS)
-        memcpy((char *)copy + PLAIN_BYTES, (const char *)shared + PLAIN_BYTES, sizeof(*copy) - PLAIN_BYTES);
-    else
-        memset((char *)copy + PLAIN_BYTES, 0, sizeof(*copy) - PLAIN_BYTES);
-    __atomic_signal_fence(__ATOMIC_SEQ_CST);
-}
-
 /* Returns false if the entry has to stay in the ring. */
 static bool take(struct client *client, struct gathering *gathering, uint64_t id, uint32_t left)
 {
@@ -156,13 +138,17 @@ static bool take(struct client *client, struct gathering *gathering, uint64_t id
         client_expel(client, "it submitted a request in a slot that is in use");
         return false;
     }
+    /* The barriers keep the compiler from reading the client's memory again in place of the copy. */
     struct ring_request request;
-    read_plain_part(&request, &intake->rings->requests[slot], id);
+    memcpy(&request, intake->rings->plain_lines[slot], RING_LINE_BYTES);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    request.id = id;
     if (join(gathering, &request, left))
         return true;
 
     submit_gathered(client, gathering);
-    read_options(&request, &intake->rings->requests[slot]);
+    ring_read_options(intake->rings, slot, &request);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
     if ((intake->awaits_message = must_await_message(client, &request)))
         return false;
     if (request.fan_out || (request.flags & (RING_SRC_SECTIONS | RING_DST_SECTIONS))) {
@@ -192,7 +178,7 @@ static void prefetch_request(const struct intake *intake, uint32_t position)
 {
     uint32_t slot = ring_slot(
         __atomic_load_n(&intake->rings->submissions[position % RING_SUBMISSIONS], __ATOMIC_RELAXED));
-    __builtin_prefetch(&intake->rings->requests[slot]);
+    __builtin_prefetch(intake->rings->plain_lines[slot]);
     __builtin_prefetch(&intake->running[slot]);
 }
 

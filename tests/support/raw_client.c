@@ -132,7 +132,7 @@ int raw_attach(struct raw_client *raw, uint32_t handle, const char *token, uint3
 void raw_submit(struct raw_client *raw, struct ring_request request)
 {
     request.id = ++raw->last_id;
-    raw->rings->requests[ring_slot(request.id)] = request;
+    ring_write(raw->rings, ring_slot(request.id), &request);
     raw->rings->submissions[raw->submitted++ % RING_SUBMISSIONS] = request.id;
 }
 

@@ -184,7 +184,8 @@ static void scribble(struct raw_client *raw, uint64_t seed)
         raw->submitted += seed % 3 ? 500 : (uint32_t)seed;
     } else {
         for (int i = 0; i < 3000; i++) {
-            raw->rings->requests[random_next(&seed) % 3000] = random_request(&seed);
+            struct ring_request request = random_request(&seed);
+            ring_write(raw->rings, random_next(&seed) % 3000, &request);
             raw->rings->submissions[raw->submitted++] = random_next(&seed) & (RING_CANCEL | (RING_SLOTS - 1));
         }
     }

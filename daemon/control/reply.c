@@ -35,10 +35,10 @@ static void describe_handle(const struct handle *handle, Ctl__RegionInfo *info)
     info->gpu = region->gpu;
     info->ways = region->ways;
     info->remote = region->remote;
-    info->access = !handle->own        ? handle->grant->access
-                   : region->read_only ? ACCESS_READ
+    info->access = !handle->own         ? handle->grant->access
+                   : region->read_only  ? ACCESS_READ
                    : region->write_only ? ACCESS_WRITE
-                                       : ACCESS_READ | ACCESS_WRITE;
+                                        : ACCESS_READ | ACCESS_WRITE;
     if (region->why)
         info->why = region->why;
 }

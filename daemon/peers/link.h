@@ -1,7 +1,8 @@
 /* A link is all that this daemon shares with one peer: a control connection over TLS, and lanes.
  *
  * A session lasts for as long as both sides remember each other. It survives the loss of any connection, the
- * control connection included, and ends when the peer is lost, restarts, or has itself given the session up. */
+ * control connection included, and ends when the peer is lost, restarts, or has itself given the session up.
+ */
 #pragma once
 
 #include "daemon/remote/lane.h"

@@ -13,7 +13,7 @@
 #define WORD 8
 #define WORD_PUTS (2U << 20)
 #define WORD_PUTS_OUTSTANDING 4096
-#define WORD_GETS 10000
+#define WORD_GETS 6000
 
 struct small_work {
     struct ucx_test ucx;
@@ -157,10 +157,10 @@ static double measure_memcpy(const struct series *series, unsigned setting)
 
 static const struct peer memcpy_peer = {.name = "memcpy", .measure = measure_memcpy};
 
-#define LARGE .size = 64 * MIB, .count = 12, .window = 1
+#define LARGE .size = 64 * MIB, .count = 8, .window = 1
 #define UCX_LARGE_PUT                                                                                        \
     {                                                                                                        \
-        "ucp_put_bw", 64 * MIB, 10, 32, MIB_PER_SECOND                                                       \
+        "ucp_put_bw", 64 * MIB, 8, 32, MIB_PER_SECOND                                                        \
     }
 
 static const struct stream_work large_put = {UCX_LARGE_PUT, LARGE, .channel = GPURDMA_CHANNEL_TCP};
@@ -173,10 +173,10 @@ static const struct stream_work local_copy = {LARGE, .route.one_node = true};
 /* UCX keeps 32 puts outstanding by default, and gains nothing from more. Its gets, one at a time by default,
  * have the same window where many of ours are outstanding. */
 static const struct small_work page_puts = {
-    {"ucp_put_bw", PAGE, 20000, 32, MIB_PER_SECOND}, false, PAGES *PAGE};
-static const struct small_work page_gets = {{"ucp_get", PAGE, 20000, 32, MIB_PER_SECOND}, true, PAGES *PAGE};
+    {"ucp_put_bw", PAGE, 10000, 32, MIB_PER_SECOND}, false, PAGES *PAGE};
+static const struct small_work page_gets = {{"ucp_get", PAGE, 10000, 32, MIB_PER_SECOND}, true, PAGES *PAGE};
 static const struct small_work word_puts = {
-    {"ucp_put_bw", WORD, 25000, 32, MILLION_PER_SECOND}, false, WORD_PUTS *WORD};
+    {"ucp_put_bw", WORD, 15000, 32, MILLION_PER_SECOND}, false, WORD_PUTS *WORD};
 static const struct small_work word_gets = {{"ucp_get", WORD, WORD_GETS, 1, MICROSECONDS}, true, PAGE};
 
 static const struct row rows[] = {

@@ -62,7 +62,7 @@ static json_t *counted_since(const struct daemon *daemon, json_t *before)
 {
     json_t *counters = counters_of(daemon), *value;
     const char *name;
-    json_object_foreach(before, name, value)
+    json_object_foreach (before, name, value)
         json_integer_set(json_at(counters, name), json_number_at(counters, name) - json_integer_value(value));
     return counters;
 }

@@ -1,8 +1,9 @@
 /* An op is one chunk's passage over one hop, or one call to a peer. Channels carry them out. */
 #pragma once
 
-#include "daemon/base/buffer.h"
 #include "daemon/memory/region.h"
+
+struct buffer;
 
 enum op_kind {
     OP_COPY,   /* between two regions of this node */

@@ -5,7 +5,7 @@
 #include "daemon/control/client.h"
 
 #define LAYOUT_SLACK 4096U /* for headers, dimensions and fields */
-/* Sections are read when their request arrives, so those of queued requests add up. */
+/* The layouts of sections and fan-outs are read when their request arrives, so queued ones add up. */
 #define CLIENT_LAYOUT_BYTES_MAX (1024 * MIB)
 
 struct blob *blob_new(struct client *client, size_t bytes)

@@ -1,4 +1,5 @@
 /* Our calls on a lane, and its connection's comings and goings. */
+#include "daemon/base/buffer.h"
 #include "daemon/base/log.h"
 #include "daemon/channels/channel.h"
 #include "daemon/memory/grant.h"

@@ -53,8 +53,10 @@ static int open_node(struct node *node, struct failure *failure)
     list_init(&node->transfers);
     workers_open(node);
     node->started = node->now;
-    if (!(node->events = event_base_new()) || !(node->pool = calloc(1, sizeof(*node->pool))))
-        return failure_set(failure, CAUSE_NO_MEMORY, "out of memory or descriptors");
+    if (!(node->events = event_base_new()) || !(node->pool = calloc(1, sizeof(*node->pool)))) {
+        failure_set(failure, CAUSE_NO_MEMORY, "out of memory or descriptors");
+        return -1;
+    }
     staging_init(node->pool, node);
     if (open_part(engine_open(node), "the engine", failure) ||
         open_part(mailbox_open(node), "the mailbox", failure) ||

@@ -120,6 +120,7 @@ struct flow *flow_get(struct client *client, const struct grant *other)
 {
     struct flow_key key = {other ? other->link : NULL, other ? other->owner : client->id};
     struct flow *flow;
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the key has no padding
     HASH_FIND(hh, client->flows, &key, sizeof(key), flow);
     if (!flow) {
         if (!(flow = malloc(sizeof(*flow))))

@@ -185,7 +185,7 @@ static void prefetch_request(const struct intake *intake, uint32_t position)
 static bool take_submissions(struct client *client)
 {
     struct intake *intake = &client->intake;
-    uint32_t waiting = intake_submitted(client) - intake->taken;
+    uint32_t waiting = __atomic_load_n(&intake->rings->submitted, __ATOMIC_SEQ_CST) - intake->taken;
     if (!waiting || intake->awaits_message || client->closing || client->expelled || client->node->stopping)
         return false;
     if (waiting > RING_SUBMISSIONS) {

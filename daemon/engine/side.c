@@ -1,5 +1,6 @@
 #include "daemon/engine/side.h"
 
+#include <assert.h>
 #include <unistd.h>
 
 #include "daemon/control/client.h"
@@ -139,7 +140,7 @@ enum cause side_resolve(struct node *node, struct side *side, unsigned access)
     /* The first goes last, and leaves its region. */
     for (uint32_t i = side_handles(side, &handles); i-- > 0;)
         cause = graver_cause(handle_resolve(node, handles[i], access, &region), cause);
-    if (cause || region == side->region)
+    if (cause || !region || region == side->region)
         return cause;
     region_unref(side->region);
     side->region = region_ref(region);
@@ -164,6 +165,7 @@ enum cause side_check(const struct side *side, uint64_t size)
     uint64_t begin = 0, fits_in = UINT64_MAX;
     for (uint32_t i = 0; i < sections->count; begin = sections->entries[i++].end) {
         struct side section = section_of(side, i, begin);
+        assert(section.handle); /* the request holds it in the table */
         uint64_t limit = handle_region(section.handle)->size;
         if (sections->repeat && limit >= fits_in)
             continue;

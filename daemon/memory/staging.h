@@ -5,6 +5,8 @@
  * circular, and no pool slot is held while waiting for a client that may be stopped. */
 #pragma once
 
+#include <assert.h>
+
 #include "daemon/base/fair_queue.h"
 #include "daemon/engine/op.h"
 
@@ -57,6 +59,7 @@ static inline bool claim_holds(const struct claim *claim)
 
 static inline struct place claim_place(const struct claim *claim)
 {
+    assert(claim->staging);
     return (struct place){claim->staging->region, {NULL, (uint64_t)claim->slot * claim->staging->slot_bytes}};
 }
 

@@ -69,7 +69,7 @@ static void set_fence_timer(struct link *link)
 {
     struct ledger *ledger = &link->ledger;
     const struct holder *oldest = list_first(&ledger->draining, struct holder, in_link);
-    if (oldest)
+    if (oldest) // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a holder leaves the list before it is freed
         timer_set(link->node, &ledger->fence_timer, oldest->asked_at + DRAIN_LIMIT);
     else
         timer_clear(link->node, &ledger->fence_timer);

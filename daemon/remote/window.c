@@ -122,7 +122,7 @@ static struct served_window *new_window(struct lane *lane, const struct frame_ta
     memcpy(window->extent, call + 1, extent_bytes);
     if (target->place.extent.layout)
         window->target.place.extent.layout = (const struct layout *)&window->extent[1];
-    if (target->grant) {
+    if (target->place.region) {
         region_ref(target->place.region);
         grant_ref(target->grant);
     }

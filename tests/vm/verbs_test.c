@@ -4,6 +4,8 @@
 #define SIZE (2 * MIB + 8191)
 #define PAGE ((size_t)4096)
 #define BY_VERBS OPTS(.require_channels = GPURDMA_CHANNEL_VERBS)
+/* Left to itself, the planner packs the tests' tiny pages through the pool. */
+#define UNPACKED OPTS(.flags = GPURDMA_NO_PACK_SRC | GPURDMA_NO_PACK_DST)
 #define PIPELINED OPTS(.require_channels = GPURDMA_CHANNEL_VERBS | GPURDMA_CHANNEL_GPU)
 
 /* near makes the requests, and far owns the other side. */
@@ -100,7 +102,7 @@ static uint64_t copy_all_ways(const struct nodes *nodes, enum memory near, enum 
     return check_copies(&matrix);
 }
 
-static const struct matrix one_hop = {.put_path = "verbs", .get_path = "verbs"};
+static const struct matrix one_hop = {.opts = UNPACKED, .put_path = "verbs", .get_path = "verbs"};
 static const struct matrix pipeline = {.put_path = "gpu verbs gpu", .get_path = "gpu verbs gpu"};
 
 /* Adds up one of the shim's counters over the queue pairs of daemons that have stopped. */
@@ -197,9 +199,9 @@ static void scattered_pages_are_posted_in_chains(void)
     gpurdma_request request;
     random_offsets(to, COUNT, SLOTS, STRIDE, 1);
     random_offsets(from, COUNT, SLOTS, STRIDE, 2);
-    must(gpurdma_copy_pages(far, to, source->region, from, COUNT, PIECE, NULL, &request));
+    must(gpurdma_copy_pages(far, to, source->region, from, COUNT, PIECE, UNPACKED, &request));
     must(result_of(nodes.requester, request));
-    must(gpurdma_copy_pages(back->region, from, far, to, COUNT, PIECE, NULL, &request));
+    must(gpurdma_copy_pages(back->region, from, far, to, COUNT, PIECE, UNPACKED, &request));
     must(result_of(nodes.requester, request));
     for (size_t i = 0; i < COUNT; i++) {
         buffer_expect(target, to[i], PIECE, 1, from[i]);

@@ -214,6 +214,7 @@ static void gather(struct gathered *out, const struct tcp_sender *sender)
     out->bytes = out->packed_bytes = 0;
     out->before_splice = false;
     uint64_t position = sender->frames_sent;
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a list's links are never NULL
     list_for_each (struct body, body, &sender->bodies, link) {
         gather_frames(out, sender, position, body->after);
         position = body->after;
@@ -227,6 +228,7 @@ static void consume(struct tcp_sender *sender, uint64_t bytes)
 {
     while (bytes) {
         struct body *body = list_first(&sender->bodies, struct body, link);
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a body leaves the list before it is freed
         uint64_t step = MIN(bytes, body ? body->after - sender->frames_sent : bytes);
         if (step || !body) {
             buffer_consume(&sender->frames, step);
@@ -296,6 +298,7 @@ static void flush(struct task *task)
     }
     for (uint64_t total = 0; !sender->blocked && has_output(sender);) {
         struct body *body = list_first(&sender->bodies, struct body, link);
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a body leaves the list before it is freed
         bool splicing = body && body->way == BODY_SPLICED && body->after == sender->frames_sent;
         ssize_t sent = splicing ? splice_body(stream, body) : write_gathered(stream);
         if (sent < 0 && errno != EAGAIN && errno != EINTR) {

@@ -26,15 +26,16 @@ struct options {
     struct costs costs;
 };
 
-#define COUNTERS(X)                                                                                          \
-    X(requests)                                                                                              \
-    X(failed_requests)                                                                                       \
-    X(staged_bytes)                                                                                          \
-    X(retries) X(fences) X(atomics) X(repeated_atomics) X(tcp_bytes_sent) X(tcp_bytes_received)              \
-        X(tcp_zero_copy_bytes) X(verbs_bytes_written) X(verbs_bytes_read) X(verbs_posts)                     \
-            X(verbs_work_requests) X(verbs_inline) X(verbs_flushes) X(memcpy_bytes) X(gpu_bytes)             \
-                X(library_bytes) X(file_bytes) X(file_direct_bytes) X(file_syncs) X(gpu_kernels)             \
-                    X(relayed_bytes) X(relay_bypasses) X(plans_searched)
+/* clang-format off */
+#define COUNTERS(X) \
+    X(requests) X(failed_requests) X(staged_bytes) X(retries) \
+    X(fences) X(atomics) X(repeated_atomics) X(tcp_bytes_sent) \
+    X(tcp_bytes_received) X(tcp_zero_copy_bytes) X(verbs_bytes_written) X(verbs_bytes_read) \
+    X(verbs_posts) X(verbs_work_requests) X(verbs_inline) X(verbs_flushes) \
+    X(memcpy_bytes) X(gpu_bytes) X(library_bytes) X(file_bytes) \
+    X(file_direct_bytes) X(file_syncs) X(gpu_kernels) X(relayed_bytes) \
+    X(relay_bypasses) X(plans_searched)
+/* clang-format on */
 
 /* Byte counters count payload only. */
 struct counters {

@@ -194,12 +194,26 @@ static void drop_window(struct chunk *chunk)
         lane_drop_window(chunk->op.lane, &chunk->op.window);
 }
 
-static void end_chunk(struct chunk *chunk, enum cause cause)
+static void release_staging(struct chunk *chunk)
 {
-    struct transfer *transfer = chunk->transfer;
     claim_release(&chunk->src_slot);
     claim_release(&chunk->dst_slot);
     drop_window(chunk);
+}
+
+/* None of its bytes has been moved yet, so the other chunks are not concerned. */
+static void start_again(struct chunk *chunk)
+{
+    release_staging(chunk);
+    chunk->emptied = false;
+    chunk->step = chunk->transfer->plan.steps;
+    take_step(chunk);
+}
+
+static void end_chunk(struct chunk *chunk, enum cause cause)
+{
+    struct transfer *transfer = chunk->transfer;
+    release_staging(chunk);
     if (cause && chunk->op.size)
         transfer->missing = MIN(transfer->missing, chunk->position);
     flow_refund(transfer->flow, transfer->request.priority, chunk->cost, !cause);
@@ -265,8 +279,10 @@ static void step_done(struct op *op)
     note_success(chunk);
     if (*++chunk->step == STEP_END)
         end_chunk(chunk, CAUSE_NONE);
-    else if (chunk->emptied || transfer->cause || (transfer->interrupted && *chunk->step != STEP_EMPTY))
+    else if (transfer->cause || (transfer->interrupted && *chunk->step != STEP_EMPTY))
         end_chunk(chunk, CAUSE_RETRY);
+    else if (chunk->emptied)
+        start_again(chunk);
     else
         take_step(chunk);
 }

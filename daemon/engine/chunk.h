@@ -11,7 +11,7 @@ struct chunk {
     uint64_t position;
     uint64_t step_started;
     unsigned cost;
-    bool emptied; /* it gave back staging that a later step needs, so it will be repeated */
+    bool emptied; /* it gave back staging that a later step needs, so it will begin again */
     struct claim src_slot, dst_slot;
     struct pass src_pass, dst_pass;
     struct buffer forwarding; /* the op's body */

@@ -14,6 +14,8 @@
 #define BOUNCE_COST (FLOW_BUDGET / (BOUNCE_SLOTS * 3 / 8) + 1)
 #define POOL_COST (FLOW_BUDGET / 8)
 #define CHUNKS_OF_FULL_SIZE 8
+/* A daemon's own channels can be slow to start, but unlike a client they are rarely stopped. */
+#define STALL_LIMIT_WITHOUT_CLIENT (5 * SECOND)
 
 static struct node *node_of(const struct chunk *chunk)
 {
@@ -287,12 +289,17 @@ static void step_done(struct op *op)
         take_step(chunk);
 }
 
+static bool uses_bounce(const struct plan *plan)
+{
+    return plan->before == &staged_channel || plan->after == &staged_channel;
+}
+
 static unsigned chunk_cost(const struct transfer *transfer, const uint8_t *steps, uint32_t size)
 {
     const struct plan *plan = &transfer->plan;
     if (*steps == STEP_WORD)
         return transfer->word.region->ways & WAY_SHARED ? 1 : FLOW_BUDGET / 32;
-    if (plan->before == &staged_channel || plan->after == &staged_channel)
+    if (uses_bounce(plan))
         return BOUNCE_COST;
     if (plan->before || plan->after || *steps == STEP_SYNC)
         return POOL_COST;
@@ -340,9 +347,10 @@ static bool give_back_staging(struct chunk *chunk)
 
 bool chunks_give_back_staging(struct transfer *transfer)
 {
-    bool gave = false;
+    bool at_once = transfer->cause || uses_bounce(&transfer->plan), gave = false;
     list_for_each (struct chunk, chunk, &transfer->chunks, in_transfer)
-        gave |= give_back_staging(chunk);
+        if (at_once || node_of(chunk)->now - chunk->step_started >= STALL_LIMIT_WITHOUT_CLIENT)
+            gave |= give_back_staging(chunk);
     return gave;
 }
 

@@ -137,6 +137,7 @@ static void own_and_cut(void)
     hear("cut.done");
     buffer_expect_all(buffer, 3);
     tell("cut.checked", "");
+    set_rail_0("up"); /* or the daemon's exit waits for packets that cannot leave */
 }
 
 static void a_cut_rail_fails_no_request(void)

@@ -65,7 +65,6 @@ static struct plan_query query_for(const struct transfer *transfer, unsigned net
         .own_source = transfer_has_own_source(transfer),
         .dst_is_relay = relay,
         .networks = networks,
-        .priority = request->priority,
         .require = request->require_channels,
         .avoid = request->avoid_channels,
         .flags = request->copy_flags,

@@ -55,10 +55,7 @@ static void lose_to_silence(struct link *link)
 static void send_heartbeat(struct link *link)
 {
     Peer__Heartbeat heartbeat = PEER__HEARTBEAT__INIT;
-    Peer__Message message = PEER__MESSAGE__INIT;
-    message.body_case = PEER__MESSAGE__BODY_HEARTBEAT;
-    message.heartbeat = &heartbeat;
-    link_send(link, &message);
+    ledger_send(link, PEER__MESSAGE__BODY_HEARTBEAT, &heartbeat.base);
     link->control->redial_delay = 0;
 }
 

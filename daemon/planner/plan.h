@@ -38,7 +38,6 @@ struct plan_query {
     bool own_source;                           /* so TCP may send it without a copy */
     bool dst_is_relay; /* the destination is a slot of the peer's pool, which memcpy stands for as `after` */
     unsigned networks; /* the channels to the remote side's node */
-    unsigned priority;
     unsigned require, avoid;
     unsigned flags;       /* COPY_* */
     uint32_t chunk_bytes; /* the caller's wish, or 0 */

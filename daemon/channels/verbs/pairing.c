@@ -193,10 +193,7 @@ static bool tend_rails(struct pairing *pairing)
 static void send_probed(struct link *link)
 {
     Peer__Probed probed = PEER__PROBED__INIT;
-    Peer__Message message = PEER__MESSAGE__INIT;
-    message.body_case = PEER__MESSAGE__BODY_PROBED;
-    message.probed = &probed;
-    link_send(link, &message);
+    ledger_send(link, PEER__MESSAGE__BODY_PROBED, &probed.base);
 }
 
 static void review(struct timer *timer)

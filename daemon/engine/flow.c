@@ -150,7 +150,7 @@ void flow_charge(struct flow *flow, unsigned priority, unsigned cost, bool uses_
     flow->spent[priority] += cost;
     flow->load->spent[priority] += cost;
     node->engine.active_at[priority] = node->now;
-    if (uses_staging && !flow->stall_timer.place) {
+    if (uses_staging && !timer_is_set(&flow->stall_timer)) {
         flow->progress_at = node->now;
         timer_set(node, &flow->stall_timer, node->now + flow->stall_limit);
     }

@@ -219,7 +219,7 @@ static bool has_work(const struct engine *engine)
 bool engine_claim_wake(struct node *node)
 {
     struct engine *engine = &node->engine;
-    bool earlier_timer = engine->timers && engine->timers->when < engine->sleep_until;
+    bool earlier_timer = engine->timers.least && engine->timers.least->key < engine->sleep_until;
     if (!engine->asleep || !(earlier_timer || has_work(engine)))
         return false;
     engine->asleep = false;
@@ -233,8 +233,8 @@ static int plan_sleep(struct node *node)
     if (has_work(engine) || !has_idled(node, engine->busy_at))
         return 0;
     engine->asleep = true;
-    engine->sleep_until = engine->timers ? engine->timers->when : UINT64_MAX;
-    if (!engine->timers)
+    engine->sleep_until = engine->timers.least ? engine->timers.least->key : UINT64_MAX;
+    if (!engine->timers.least)
         return -1;
     uint64_t wait = engine->sleep_until > node->now ? engine->sleep_until - node->now : 0;
     return (int)MIN(wait / MILLISECOND + 1, INT32_MAX);

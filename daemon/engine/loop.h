@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "daemon/base/tasks.h"
+#include "proto/heap.h"
 #include "proto/spin.h"
 
 struct node;
@@ -28,11 +29,14 @@ struct poller {
 };
 
 struct timer {
-    uint64_t when;
     void (*fire)(struct timer *timer);
-    size_t place;                         /* 0 if not set */
-    struct timer *child, *sibling, *prev; /* a pairing heap, so that setting one cannot fail */
+    struct heap_node node;
 };
+
+static inline bool timer_is_set(const struct timer *timer)
+{
+    return timer->node.inserted;
+}
 
 /* Something that waits for a rare event: a link coming up, a grant resolved, a gate falling quiet. Whoever
  * causes one calls engine_changed, and every waiter then checks its own condition. A waiter is taken off the
@@ -72,7 +76,7 @@ struct engine {
     size_t watch_capacity;
     struct list pollers, waiters, finished_ops, deferred, postponed;
     uint64_t turn;
-    struct timer *timers; /* the earliest */
+    struct heap timers;
 };
 
 int engine_open(struct node *node);

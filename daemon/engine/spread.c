@@ -409,7 +409,7 @@ void spread_withdraw(struct transfer *transfer)
                 continue;
             if (part->errand.transfer)
                 transfer_abort_soon(part->errand.transfer);
-            else if (part->quarantine.place)
+            else if (timer_is_set(&part->quarantine))
                 queue_ended(part);
         }
     }

@@ -50,7 +50,7 @@ static void keep(struct proxy *proxy, struct grant *grant)
         HASH_ADD_PTR(proxy->kept, grant, kept);
     }
     kept->used = true;
-    if (!proxy->sweeping.place)
+    if (!timer_is_set(&proxy->sweeping))
         timer_set(grant->node, &proxy->sweeping, grant->node->now + KEPT_FOR);
 }
 

@@ -51,11 +51,12 @@ static void expect_as_modelled(const struct rig *rig)
     uint64_t earliest = UINT64_MAX;
     for (size_t i = 0; i < ALARMS; i++) {
         const struct alarm *alarm = &rig->alarms[i];
-        assert_int_equal(alarm->timer.place != 0, alarm->due != 0);
+        assert_int_equal(timer_is_set(&alarm->timer), alarm->due != 0);
         earliest = MIN(earliest, alarm->due ?: UINT64_MAX);
     }
     assert_true(earliest > rig->node.now);
-    assert_int_equal(rig->node.engine.timers ? rig->node.engine.timers->when : UINT64_MAX, earliest);
+    assert_int_equal(rig->node.engine.timers.least ? rig->node.engine.timers.least->key : UINT64_MAX,
+                     earliest);
 }
 
 static void run_against_the_model(bool meddling)

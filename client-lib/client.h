@@ -1,14 +1,16 @@
-/* What a client holds. Locks are taken in this order: setup, mutex, requests.lock, arena.lock. */
+/* What a client holds. Locks are taken in this order: progress, setup, mutex, requests.lock, arena.lock. */
 #pragma once
 
 #include "client-lib/error.h"
 #include "client-lib/link.h"
+#include "client-lib/progress/progress.h"
 #include "client-lib/region.h"
 #include "client-lib/requests.h"
 #include "client-lib/staged.h"
 
 struct gpurdma_client {
     unsigned forks; /* process_forks when it was opened */
+    struct progress progress;
     struct requests requests;
 
     pthread_mutex_t setup; /* held while something is made on first need and told to the daemon */

@@ -1,4 +1,6 @@
 /* Reads struct gpurdma_copy_opts into a submission. */
+#include "client-lib/options.h"
+
 #include <inttypes.h>
 
 #include "client-lib/checks.h"
@@ -8,7 +10,9 @@
 #define KNOWN_CHANNELS                                                                                       \
     (CHANNEL_MEMCPY | CHANNEL_TCP | CHANNEL_VERBS | CHANNEL_GPU | CHANNEL_STAGED | CHANNEL_FILE)
 #define PACK_FLAGS (COPY_PACK_SRC | COPY_PACK_DST | COPY_NO_PACK_SRC | COPY_NO_PACK_DST)
-#define KNOWN_FLAGS (GPURDMA_NO_WAIT | COPY_DURABLE | PACK_FLAGS)
+#define COPY_FLAGS (COPY_DURABLE | PACK_FLAGS)
+#define KNOWN_FLAGS                                                                                          \
+    (GPURDMA_NO_WAIT | COPY_FLAGS | GPURDMA_WITH_DATA | GPURDMA_BUFFERED | GPURDMA_UNTIL_MATCHED)
 
 int submission_set_word(struct submission *submission, const gpurdma_region *region, uint64_t offset,
                         unsigned access, const char *role)
@@ -63,6 +67,8 @@ static int check_options(const gpurdma_client *client, const struct gpurdma_copy
         return fail(-EINVAL, "the flags %#x both demand and forbid packing a side; choose one", flags);
     if (opts->priority < GPURDMA_PRIORITY_BULK || opts->priority > GPURDMA_PRIORITY_URGENT)
         return fail(-EINVAL, "the priority %d is unknown; use one of GPURDMA_PRIORITY_*", opts->priority);
+    if (opts->topic > UINT8_MAX)
+        return fail(-EINVAL, "the topic %u is too high; use 0 to %d", opts->topic, UINT8_MAX);
     unsigned unknown = (opts->require_channels | opts->avoid_channels) & ~(unsigned)KNOWN_CHANNELS;
     if (unknown)
         return fail(-EINVAL, "the channels %#x are unknown; combine GPURDMA_CHANNEL_* values", unknown);
@@ -72,7 +78,21 @@ static int check_options(const gpurdma_client *client, const struct gpurdma_copy
     return 0;
 }
 
-static uint64_t deadline_after(uint64_t timeout_ms)
+int options_read(const gpurdma_client *client, const struct gpurdma_copy_opts **opts,
+                 struct gpurdma_copy_opts *room)
+{
+    if (!*opts)
+        return 0;
+    if ((*opts)->size != sizeof(*room)) {
+        int status = sized_read(room, sizeof(*room), *opts, "gpurdma_copy_opts");
+        if (status < 0)
+            return status;
+        *opts = room;
+    }
+    return check_options(client, *opts);
+}
+
+uint64_t deadline_after(uint64_t timeout_ms)
 {
     bool never = timeout_ms == 0 || timeout_ms > INT64_MAX / MILLISECOND / 2;
     return never ? 0 : clock_now() + timeout_ms * MILLISECOND;
@@ -82,17 +102,9 @@ int submission_init(struct submission *submission, gpurdma_client *client, enum 
                     const struct gpurdma_copy_opts *opts)
 {
     *submission = (struct submission){.entry = {.op = op, .priority = PRIORITY_NORMAL}};
-    if (!opts)
-        return 0;
-    struct gpurdma_copy_opts resized;
-    int status = 0;
-    if (opts->size != sizeof(*opts)) {
-        status = sized_read(&resized, sizeof(resized), opts, "gpurdma_copy_opts");
-        opts = &resized;
-    }
-    if (status == 0)
-        status = check_options(client, opts);
-    if (status < 0)
+    struct gpurdma_copy_opts room;
+    int status = options_read(client, &opts, &room);
+    if (status < 0 || !opts)
         return status;
 
     struct ring_request *entry = &submission->entry;
@@ -104,7 +116,7 @@ int submission_init(struct submission *submission, gpurdma_client *client, enum 
     entry->lease = opts->lease;
     entry->require_channels = (uint16_t)opts->require_channels;
     entry->avoid_channels = (uint16_t)opts->avoid_channels;
-    entry->copy_flags = opts->flags & ~(unsigned)GPURDMA_NO_WAIT;
+    entry->copy_flags = opts->flags & COPY_FLAGS;
     entry->chunk_bytes = opts->chunk_bytes;
     if (entry->deadline || entry->lease || entry->require_channels || entry->avoid_channels ||
         entry->copy_flags || entry->chunk_bytes)

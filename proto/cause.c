@@ -65,6 +65,17 @@ static const struct {
     [CAUSE_FILE_FAILED] = {EIO, "the file could not be read, written or synced; see its daemon's log"},
     [CAUSE_RETRY] = {EAGAIN, "the work was interrupted; try again"},
     [CAUSE_NOT_PERMITTED] = {EPERM, "only root and the daemon's own user may do this; run as one of them"},
+    [CAUSE_TRUNCATED] = {EMSGSIZE, "the message was longer than its buffer; probe for its size first"},
+    [CAUSE_ENDPOINT_GONE] = {EOWNERDEAD,
+                             "the endpoint is closed, or its program has ended; get a new address"},
+    [CAUSE_ADDRESS_DAMAGED] = {EBADMSG, "the endpoint's address is damaged; pass on all of its 64 bytes"},
+    [CAUSE_PROTOCOL] = {EPROTO,
+                        "the other program wrote nonsense to shared memory; check it for stray writes"},
+    [CAUSE_NAME_TAKEN] = {EEXIST, "the name is published already; choose another name or namespace"},
+    [CAUSE_NAME_UNKNOWN] = {ENOENT, "nobody has published the name; see 'gpurdmactl names' on its node"},
+    [CAUSE_RANKS_DISAGREE] = {EINVAL, "the ranks disagree; all must make the same calls in the same order"},
+    [CAUSE_RANK_LOST] = {EOWNERDEAD, "a rank is gone; abort the group and form a new one"},
+    [CAUSE_GROUP_ABORTED] = {ECANCELED, "the group was aborted; form a new one"},
 };
 
 int cause_status(unsigned cause)

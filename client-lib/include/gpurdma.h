@@ -33,6 +33,9 @@
  *   EIO              a GPU, a NIC or a file failed              maybe              no
  *   ENOSPC           a file's disk or quota is full             with more room     no
  *   ENODATA          a file is shorter than its region          no                 no
+ *   EMSGSIZE         a message was longer than its buffer       no                 no
+ *   EEXIST           the name is taken                          with another name  no
+ *   ENOENT           nobody has published the name              yes                no
  *   ECHILD           the handle was made before a fork          no                 no
  */
 #ifndef GPURDMA_H
@@ -50,6 +53,8 @@ typedef struct gpurdma_client gpurdma_client; /* safe to use from many threads *
 typedef struct gpurdma_region gpurdma_region;
 typedef struct gpurdma_queue gpurdma_queue;
 typedef struct gpurdma_prepared gpurdma_prepared;
+typedef struct gpurdma_endpoint gpurdma_endpoint;
+typedef uint64_t gpurdma_peer;    /* an endpoint's number for another one */
 typedef uint64_t gpurdma_request; /* never 0, never reused */
 
 #define GPURDMA_HOST (-1) /* else a CUDA device ordinal */
@@ -72,6 +77,9 @@ struct gpurdma_open_opts {
     size_t size;
     const char *socket; /* default: $GPURDMA_SOCKET, then /run/gpurdma/gpurdma.sock */
     const char *job;    /* a label for operators, up to 63 bytes */
+    /* Names and groups are seen only in their own namespace, of up to 63 bytes. Default: $GPURDMA_NAMESPACE.
+     */
+    const char *name_space;
 };
 
 int gpurdma_open(const struct gpurdma_open_opts *opts, gpurdma_client **client);
@@ -164,6 +172,9 @@ enum {
     GPURDMA_PACK_DST = 8,
     GPURDMA_NO_PACK_SRC = 16,
     GPURDMA_NO_PACK_DST = 32,
+    GPURDMA_WITH_DATA = 64,      /* a message carries the options' data */
+    GPURDMA_BUFFERED = 128,      /* a send may succeed as soon as its buffer can be reused */
+    GPURDMA_UNTIL_MATCHED = 256, /* a send succeeds only once a receive has taken it */
 };
 
 /* Options of a copy, and of every other request as far as they apply. */
@@ -186,6 +197,12 @@ struct gpurdma_copy_opts {
     unsigned signal; /* GPURDMA_SIGNAL_* */
 
     unsigned chunk_bytes; /* overrules the planner, within what the path allows; 0 does not */
+
+    /* See gpurdma/messages.h. */
+    const struct gpurdma_message *message; /* that a copy carries, or NULL */
+    uint64_t data;
+    unsigned topic; /* 0 to 255: a message matches only the receives of its own */
+    unsigned reserved;
 };
 
 /* Copies are asynchronous, unordered, and do not wait for CUDA streams. Either side may be on another node.
@@ -293,7 +310,10 @@ int gpurdma_cancel(gpurdma_client *client, gpurdma_request request);
 /* Completions. A request is retired once, by a wait or by a poll of its queue. Timeouts: 0 polls, -1 waits.
  */
 
-enum { GPURDMA_OUTCOME_UNKNOWN = 1 }; /* bytes, a signal or an atomic may have landed, or may yet */
+enum {
+    GPURDMA_OUTCOME_UNKNOWN = 1, /* bytes, a signal, an atomic or a message may have landed, or may yet */
+    GPURDMA_HAS_DATA = 2,        /* the message was sent with GPURDMA_WITH_DATA */
+};
 
 struct gpurdma_completion {
     size_t size;
@@ -301,11 +321,16 @@ struct gpurdma_completion {
     void *context;
     int status; /* 0 or a negative errno */
     unsigned flags;
-    const char *cause;               /* of a failure, with the remedy, else ""; never freed */
+    const char *cause;               /* of a failure, with the remedy, else ""; valid until gpurdma_close */
     uint64_t bytes;                  /* known to be in place, counted from the copy's start */
     uint64_t started_ns;             /* CLOCK_MONOTONIC: when the daemon took the request... */
     uint64_t finished_ns;            /* ...and when it ended */
     uint16_t path[GPURDMA_HOPS_MAX]; /* the hops' channels from source to destination, then zeros */
+
+    /* Of a message. Requests that the library ends itself, such as these, have no times and no path. */
+    gpurdma_peer peer;
+    uint64_t tag, data;
+    uint64_t message_bytes; /* as sent, which is more than bytes if it was truncated */
 };
 
 /* Returns the request's result and retires it, or -EINPROGRESS if it still runs. */
@@ -330,6 +355,9 @@ int gpurdma_queue_fd(gpurdma_queue *queue);
 /* "tcp" for GPURDMA_CHANNEL_TCP, "direct" for GPURDMA_WAY_DIRECT; "unknown" for any other value. */
 const char *gpurdma_channel_name(unsigned channel);
 const char *gpurdma_way_name(unsigned way);
+
+#include "gpurdma/messages.h"
+#include "gpurdma/names.h"
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -1,0 +1,65 @@
+/* Local requests: those that the library ends itself, and that take no slot of the daemon's rings. Their ids
+ * are waited for, polled and cancelled like any other. Everything here is under the progress lock. */
+#pragma once
+
+#include <gpurdma.h>
+
+#include "proto/cause.h"
+#include "proto/heap.h"
+#include "proto/list.h"
+#include "proto/ring.h"
+
+#define LOCAL_INDEX_BITS 20
+#define LOCALS_MAX (1U << LOCAL_INDEX_BITS)
+#define LOCAL_ID_BIT (1ULL << 62)
+#define LOCAL_ROOM_BYTES 160
+
+struct progress;
+
+struct local {
+    gpurdma_request id;
+    void *context;
+    /* Asks that it end soon, with CAUSE_CANCELLED or CAUSE_DEADLINE. It may be called more than once. */
+    void (*cancel)(struct local *local, enum cause cause);
+    struct list link;
+    struct local_deadline *deadline;
+    const char *text; /* see local_fail */
+    uint16_t cause;
+    uint8_t state, queue;
+    bool reported;
+
+    /* For its completion. They begin as zero. */
+    uint8_t flags; /* GPURDMA_OUTCOME_UNKNOWN, GPURDMA_HAS_DATA */
+    uint64_t bytes, message_bytes, tag, data;
+    gpurdma_peer peer;
+
+    /* The maker's own, not initialised, and valid until the request ends. */
+    alignas(8) uint8_t room[LOCAL_ROOM_BYTES];
+};
+
+struct locals {
+    struct local **blocks;
+    uint32_t count;
+    struct list free, done[RING_QUEUES];
+    uint32_t unretired[RING_QUEUES];
+    uint64_t armed_queues;
+};
+
+static inline bool request_is_local(gpurdma_request request)
+{
+    return request & LOCAL_ID_BIT;
+}
+
+/* Begins a request with the context, queue and deadline of `opts`, which is NULL or comes from options_read.
+ * Unless it is reported, its success frees it. */
+int local_begin(struct progress *progress, const struct gpurdma_copy_opts *opts, bool reported,
+                void (*cancel)(struct local *, enum cause), struct local **local);
+/* Takes back one whose id has not been given out. */
+void local_discard(struct progress *progress, struct local *local);
+/* Ends it, once. It is not the maker's any more. */
+void local_end(struct progress *progress, struct local *local, enum cause cause);
+/* The same, with a text that names the particulars and the remedy, for the completion and the last error. */
+void local_fail(struct progress *progress, struct local *local, enum cause cause, const char *format, ...)
+    __attribute__((format(printf, 4, 5), cold));
+/* The running request with this id, or NULL. */
+struct local *local_find(struct progress *progress, gpurdma_request request);

@@ -1,0 +1,137 @@
+/* Work that the library does itself: messages, collectives, stream order.
+ *
+ * It all runs under one lock a client, on whichever thread has time: one that waits for a request, or else
+ * the client's progress thread. The lock is recursive, so callbacks may make public calls that do not wait,
+ * such as gpurdma_send, or gpurdma_copy with GPURDMA_NO_WAIT. Nothing under it may wait for another process;
+ * that is what chores are for. It comes before every other lock of the client. Every function here but
+ * progress_start and progress_await expects it to be held, and every callback but a chore's is called with
+ * it. */
+#pragma once
+
+#include <gpurdma.h>
+
+#include "client-lib/progress/local.h"
+#include "client-lib/threads.h"
+
+/* A source of work, such as an endpoint or a group. */
+struct driver {
+    struct list link;
+    /* Does a bounded amount of work, and returns whether there was any. It may remove its own driver. */
+    bool (*poll)(struct driver *driver);
+    /* Nobody will poll until a watch fires, so it asks for a wake-up and then looks again. Returns false if
+     * work has come, or if it cannot be woken and must be polled on. */
+    bool (*arm)(struct driver *driver);
+    /* Optional: this node's daemon has crashed or stayed away, so requests that need it must end. */
+    void (*daemon_lost)(struct driver *driver);
+    /* The client is being closed, newest driver first: it frees its owner, and removes the driver. Called
+     * without the lock, while the daemon and the progress thread still serve. */
+    void (*close)(struct driver *driver);
+};
+
+/* A descriptor, edge-triggered. It is looked at while nobody polls, and every few milliseconds otherwise. */
+struct fd_watch {
+    int fd;
+    void (*ready)(struct fd_watch *watch, uint32_t events);
+};
+
+/* A zeroed alarm with fire set is ready for use. */
+struct alarm {
+    void (*fire)(struct alarm *alarm);
+    struct heap_node node;
+};
+
+/* Something slow, such as a registration. It runs without the lock, on a thread that has nothing else to do.
+ */
+struct chore {
+    struct list link;
+    void (*run)(struct chore *chore);
+};
+
+/* The sequel of a request that the library makes for itself, with the options of progress_opts. */
+struct sequel {
+    void (*done)(struct sequel *sequel, const struct gpurdma_completion *completion);
+};
+
+struct progress {
+    struct yield_lock lock;
+    unsigned depth;
+    void *holder;
+    bool started;
+    bool news; /* sleepers must look again once the lock is released */
+    bool armed, polling, quit, daemon_lost;
+    unsigned sleepers;
+    uint32_t epoch;      /* rises with each piece of news for sleepers */
+    uint32_t looks;      /* rises with each poll by one of the program's threads */
+    uint32_t sequels;    /* requests of the inner queue that may be running */
+    unsigned spin_looks; /* how many looks a waiter takes between yields */
+    struct list drivers, chores;
+    struct heap alarms;
+    struct locals locals;
+    struct progress_threads *threads;
+};
+
+/* Without the lock. Starts the progress thread on first need; call it before anything else here. */
+int progress_start(gpurdma_client *client);
+
+static inline void progress_lock(struct progress *progress)
+{
+    void *self = __builtin_thread_pointer();
+    if (__atomic_load_n(&progress->holder, __ATOMIC_RELAXED) != self) {
+        yield_lock(&progress->lock);
+        __atomic_store_n(&progress->holder, self, __ATOMIC_RELAXED);
+    }
+    progress->depth++;
+}
+
+void progress_unlock_with_news(struct progress *progress);
+
+static inline void progress_unlock(struct progress *progress)
+{
+    if (--progress->depth > 0)
+        return;
+    __atomic_store_n(&progress->holder, NULL, __ATOMIC_RELAXED);
+    if (unlikely(progress->news))
+        progress_unlock_with_news(progress);
+    else
+        yield_unlock(&progress->lock);
+}
+
+void progress_add_driver(struct progress *progress, struct driver *driver);
+void progress_remove_driver(struct progress *progress, struct driver *driver);
+
+void progress_rouse_thread(struct progress *progress);
+
+/* A driver has been given work that no watch will announce, so somebody has to poll or arm it again. */
+static inline void progress_rouse(struct progress *progress)
+{
+    if (unlikely(progress->armed))
+        progress_rouse_thread(progress);
+}
+
+/* Something has happened that a thread in progress_await may be waiting for. */
+static inline void progress_announce(struct progress *progress)
+{
+    progress->news |= progress->sleepers > 0;
+}
+
+int progress_watch(struct progress *progress, struct fd_watch *watch);
+/* On return `ready` is not called any more, and the descriptor may be closed. */
+void progress_unwatch(struct progress *progress, struct fd_watch *watch);
+
+/* Setting it again moves it. */
+void alarm_set(struct progress *progress, struct alarm *alarm, uint64_t when);
+void alarm_clear(struct progress *progress, struct alarm *alarm);
+
+void progress_add_chore(struct progress *progress, struct chore *chore);
+
+/* Options for any call that makes a request. The request must be given an id, and is retired before its
+ * sequel runs, which is never from within that call. */
+struct gpurdma_copy_opts progress_opts(struct progress *progress, struct sequel *sequel);
+
+/* Polls every driver once, as a thread of the program. Returns whether any had work. */
+bool progress_poll(struct progress *progress);
+
+/* Without the lock. Polls, then sleeps, until `is_done` says so, which is called with the lock and again
+ * after each progress_announce. Returns false if the time is up first. */
+bool progress_await(struct progress *progress, int timeout_ms, bool (*is_done)(void *argument),
+                    void *argument);

@@ -357,6 +357,8 @@ const char *gpurdma_channel_name(unsigned channel);
 const char *gpurdma_way_name(unsigned way);
 
 #include "gpurdma/messages.h"
+
+#include "gpurdma/groups.h"
 #include "gpurdma/names.h"
 
 #pragma GCC visibility pop

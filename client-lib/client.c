@@ -37,6 +37,7 @@ const char *gpurdma_way_name(unsigned way)
 /* No daemon may be using the client's memory, unless this is a forked child, which has none of it. */
 static void client_free(gpurdma_client *client, bool forked)
 {
+    progress_free(&client->progress);
     staged_free(&client->staged, forked);
     prepared_free_all(client);
     regions_free(client, forked);
@@ -73,6 +74,7 @@ int gpurdma_open(const struct gpurdma_open_opts *opts, gpurdma_client **client)
     list_init(&opened->attachments);
     list_init(&opened->prepared);
     link_init(&opened->link);
+    progress_init(&opened->progress);
     status = requests_init(&opened->requests, opened);
     if (status == 0)
         status = link_open(opened, socket_path(options.socket), options.job ? options.job : "");
@@ -87,7 +89,7 @@ int gpurdma_open(const struct gpurdma_open_opts *opts, gpurdma_client **client)
 /* A lock that was held at the fork guards something half changed, which is safer left alone. */
 static bool is_consistent(gpurdma_client *client)
 {
-    if (client->requests.lock.held || client->requests.arena.lock.held)
+    if (client->progress.lock.held || client->requests.lock.held || client->requests.arena.lock.held)
         return false;
     if (pthread_mutex_trylock(&client->mutex) != 0)
         return false;
@@ -100,8 +102,10 @@ void gpurdma_close(gpurdma_client *client)
     if (!client)
         return;
     bool forked = client->forks != process_forks;
-    if (!forked)
+    if (!forked) {
+        progress_stop(&client->progress);
         link_close(client);
+    }
     if (!forked || is_consistent(client))
         client_free(client, forked);
 }

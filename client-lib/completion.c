@@ -3,6 +3,8 @@
 #include "client-lib/sized.h"
 #include "proto/cause.h"
 
+#define PREFETCHED_RESULTS 10U
+
 static void describe(const struct requests *requests, uint32_t index, struct gpurdma_completion *completion)
 {
     const struct ring_result *result = &requests->rings->results[index];
@@ -31,4 +33,19 @@ void completion_write(const struct requests *requests, uint32_t index, void *com
     struct gpurdma_completion ours;
     describe(requests, index, &ours);
     sized_write(completion, size, &ours, sizeof(ours));
+}
+
+size_t completions_take(struct requests *requests, unsigned queue, void *completions, size_t size,
+                        size_t capacity)
+{
+    size_t count = 0;
+    for (uint32_t index; count < capacity && (index = requests_first_done(requests, queue)) < RING_SLOTS;) {
+        /* Requests mostly end in the order of their slots, upwards or downwards. */
+        uint32_t soon = (index + PREFETCHED_RESULTS * (requests->slots[index].next - index)) % RING_SLOTS;
+        __builtin_prefetch(&requests->rings->results[soon]);
+        __builtin_prefetch(&requests->slots[soon], 1);
+        completion_write(requests, index, (uint8_t *)completions + count++ * size, size);
+        requests_retire(requests, index);
+    }
+    return count;
 }

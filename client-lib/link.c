@@ -98,6 +98,8 @@ static void settle(gpurdma_client *client)
     link->busy = false;
     pthread_cond_broadcast(&client->changed);
     pthread_mutex_unlock(&client->mutex);
+    if (crashed)
+        progress_lose_daemon(&client->progress);
 }
 
 /* While parked, no daemon watches the clock. */
@@ -114,6 +116,7 @@ static void watch_clock(gpurdma_client *client)
     outage_give_up(&client->requests);
     pthread_cond_broadcast(&client->changed);
     pthread_mutex_unlock(&client->mutex);
+    progress_lose_daemon(&client->progress);
 }
 
 static void report_stall(gpurdma_client *client)

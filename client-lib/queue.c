@@ -6,9 +6,9 @@
 
 #include "client-lib/client.h"
 #include "client-lib/completion.h"
+#include "client-lib/progress/await.h"
+#include "client-lib/progress/retire.h"
 #include "client-lib/sized.h"
-
-#define PREFETCHED_RESULTS 10U
 
 static int queue_check(const gpurdma_queue *queue)
 {
@@ -41,7 +41,7 @@ int gpurdma_queue_create(gpurdma_client *client, gpurdma_queue **queue)
         requests->queues[index].used = true;
     yield_unlock(&requests->lock);
     if (index == RING_QUEUES)
-        return fail(-EDQUOT, "a client can have %u queues with its default one; destroy one", RING_QUEUES);
+        return fail(-EDQUOT, "a client can have %u queues with its default one; destroy one", INNER_QUEUE);
     *queue = &requests->queues[index];
     return 0;
 }
@@ -98,10 +98,15 @@ int gpurdma_queue_destroy(gpurdma_queue *queue)
     if (queue->index == 0)
         return fail(-EINVAL, "the default queue cannot be destroyed; it goes with gpurdma_close");
     struct requests *requests = &queue->client->requests;
+    struct progress *progress = &queue->client->progress;
+    progress_lock(progress);
     yield_lock(&requests->lock);
     requests_reap(requests);
-    uint32_t unretired = queue->unretired;
+    uint32_t unretired = queue->unretired + progress->locals.unretired[queue->index];
     yield_unlock(&requests->lock);
+    if (unretired == 0)
+        progress->locals.armed_queues &= ~queue_bit(queue);
+    progress_unlock(progress);
     if (unretired > 0)
         return fail(-EBUSY, "the queue has %u requests that are not retired; wait for them first", unretired);
     if (queue->read_fd >= 0)
@@ -112,14 +117,6 @@ int gpurdma_queue_destroy(gpurdma_queue *queue)
     queue->used = false;
     yield_unlock(&requests->lock);
     return 0;
-}
-
-/* With the lock. Asks for a byte at the next completion, and tells whether one came before that. */
-static bool arm(struct requests *requests, const gpurdma_queue *queue)
-{
-    __atomic_fetch_or(&requests->rings->armed_queues, queue_bit(queue), __ATOMIC_SEQ_CST);
-    requests_reap(requests);
-    return requests_first_done(requests, queue->index) < RING_SLOTS;
 }
 
 static int make_descriptor(gpurdma_queue *queue, bool online)
@@ -140,7 +137,7 @@ static int make_descriptor(gpurdma_queue *queue, bool online)
     yield_lock(&requests->lock);
     queue->read_fd = pair[0];
     queue->write_fd = pair[1];
-    if (arm(requests, queue))
+    if (requests_arm_queue(requests, queue->index))
         queue_signal(queue);
     yield_unlock(&requests->lock);
     return 0;
@@ -155,37 +152,121 @@ static int ensure_descriptor(gpurdma_client *client, void *argument, bool online
     return status;
 }
 
+/* With the progress lock. Returns whether a local request has ended already. */
+static bool arm_locals(struct locals *locals, const gpurdma_queue *queue)
+{
+    locals->armed_queues |= queue_bit(queue);
+    return !list_empty(&locals->done[queue->index]);
+}
+
 int gpurdma_queue_fd(gpurdma_queue *queue)
 {
     int status = queue_check(queue);
     if (status == 0)
         status = link_run(queue->client, LINK_OFFLINE_TOO, ensure_descriptor, queue);
-    return status < 0 ? status : queue->read_fd;
+    if (status < 0)
+        return status;
+    struct progress *progress = &queue->client->progress;
+    progress_lock(progress);
+    if (arm_locals(&progress->locals, queue))
+        queue_signal(queue);
+    progress_unlock(progress);
+    return queue->read_fd;
 }
 
 /* With the lock, which it gives up for the system call. The descriptor is emptied even if the queue is still
  * armed, since the daemon's byte may have come after the last arming. */
 static void rearm(struct requests *requests, const gpurdma_queue *queue)
 {
-    char bytes[64];
     int fd = queue->read_fd;
     yield_unlock(&requests->lock);
-    while (recv(fd, bytes, sizeof(bytes), MSG_DONTWAIT) == (ssize_t)sizeof(bytes))
-        continue;
+    queue_drain(fd);
     yield_lock(&requests->lock);
-    arm(requests, queue);
+    requests_arm_queue(requests, queue->index);
 }
 
-static void await_any(struct requests *requests, const gpurdma_queue *queue, int timeout_ms)
+struct harvest {
+    gpurdma_queue *queue;
+    uint8_t *completions;
+    size_t size, capacity, count;
+};
+
+static void take_from_rings(struct harvest *harvest)
 {
+    harvest->count += completions_take(&harvest->queue->client->requests, harvest->queue->index,
+                                       harvest->completions + harvest->count * harvest->size, harvest->size,
+                                       harvest->capacity - harvest->count);
+}
+
+/* For a client that does no work of its own. Returns how much of the timeout is left if it begins to. */
+static int poll_rings(struct harvest *harvest, int timeout_ms)
+{
+    const gpurdma_queue *queue = harvest->queue;
+    struct requests *requests = &queue->client->requests;
     struct patience patience = {.timeout_ms = timeout_ms};
-    do {
+    yield_lock(&requests->lock);
+    do
         requests_reap(requests);
-        if (requests_first_done(requests, queue->index) < RING_SLOTS)
-            return;
-    } while (requests_pause(requests, &patience));
-    if (queue->read_fd >= 0)
+    while (requests_first_done(requests, queue->index) >= RING_SLOTS &&
+           !progress_is_started(&queue->client->progress) && requests_pause(requests, &patience));
+    if (requests_first_done(requests, queue->index) >= RING_SLOTS && queue->read_fd >= 0)
         rearm(requests, queue);
+    take_from_rings(harvest);
+    yield_unlock(&requests->lock);
+    if (timeout_ms <= 0 || harvest->count || !patience.began)
+        return timeout_ms;
+    return timeout_ms - (int)MIN((clock_now() - patience.began) / MILLISECOND, (uint64_t)timeout_ms);
+}
+
+static void take_locals(struct harvest *harvest)
+{
+    struct locals *locals = &harvest->queue->client->progress.locals;
+    struct list *done = &locals->done[harvest->queue->index];
+    while (harvest->count < harvest->capacity && !list_empty(done)) {
+        struct local *local = container_of(done->next, struct local, link);
+        local_describe(locals, local, harvest->completions + harvest->count++ * harvest->size, harvest->size);
+        local_retire(locals, local);
+    }
+}
+
+/* The two kinds take turns to go first, so that neither starves a small array. */
+static bool take_any(void *argument)
+{
+    struct harvest *harvest = argument;
+    gpurdma_queue *queue = harvest->queue;
+    if (queue_may_have_requests(queue)) {
+        struct requests *requests = &queue->client->requests;
+        if (queue->locals_first)
+            take_locals(harvest);
+        yield_lock(&requests->lock);
+        requests_reap(requests);
+        take_from_rings(harvest);
+        yield_unlock(&requests->lock);
+        queue->locals_first ^= harvest->count > 0;
+    }
+    take_locals(harvest);
+    return harvest->count;
+}
+
+static void poll_with_progress(struct harvest *harvest, int timeout_ms)
+{
+    const gpurdma_queue *queue = harvest->queue;
+    struct progress *progress = &queue->client->progress;
+    struct requests *requests = &queue->client->requests;
+    progress_lock(progress);
+    if (!progress_await_locked(progress, timeout_ms, take_any, harvest)) {
+        yield_lock(&requests->lock);
+        bool has_descriptor = queue->read_fd >= 0;
+        if (has_descriptor)
+            rearm(requests, queue);
+        yield_unlock(&requests->lock);
+        if (has_descriptor) {
+            arm_locals(&progress->locals, queue);
+            if (!take_any(harvest))
+                progress_hand_over(progress);
+        }
+    }
+    progress_unlock(progress);
 }
 
 int gpurdma_queue_poll(gpurdma_queue *queue, struct gpurdma_completion *completions, size_t capacity,
@@ -200,20 +281,11 @@ int gpurdma_queue_poll(gpurdma_queue *queue, struct gpurdma_completion *completi
     if (status < 0)
         return status;
 
-    struct requests *requests = &queue->client->requests;
-    size_t size = completions->size, count = 0;
-    yield_lock(&requests->lock);
-    await_any(requests, queue, timeout_ms);
-    for (uint32_t index;
-         count < capacity && (index = requests_first_done(requests, queue->index)) < RING_SLOTS;) {
-        /* Requests mostly end in the order of their slots, upwards or downwards. */
-        uint32_t soon = (index + PREFETCHED_RESULTS * (requests->slots[index].next - index)) % RING_SLOTS;
-        __builtin_prefetch(&requests->rings->results[soon]);
-        __builtin_prefetch(&requests->slots[soon], 1);
-        completion_write(requests, index, (uint8_t *)completions + count++ * size, size);
-        requests_retire(requests, index);
-    }
-    yield_unlock(&requests->lock);
-    arena_trim(&requests->arena);
-    return (int)count;
+    struct harvest harvest = {queue, (uint8_t *)completions, completions->size, capacity, 0};
+    if (!progress_is_started(&queue->client->progress))
+        timeout_ms = poll_rings(&harvest, timeout_ms);
+    if (!harvest.count && progress_is_started(&queue->client->progress))
+        poll_with_progress(&harvest, timeout_ms);
+    arena_trim(&queue->client->requests.arena);
+    return (int)harvest.count;
 }

@@ -10,6 +10,7 @@
 #include "proto/shm.h"
 
 #define LOOKS_PER_YIELD 8
+#define WAKES_BEFORE_NAPPING 8U
 #define PREFETCHED_COMPLETIONS 12U
 
 int requests_init(struct requests *requests, gpurdma_client *client)
@@ -21,8 +22,11 @@ int requests_init(struct requests *requests, gpurdma_client *client)
     for (uint32_t i = 0; i < RING_QUEUES; i++) {
         struct slot *head = &requests->slots[RING_SLOTS + i];
         head->next = head->prev = (uint16_t)(RING_SLOTS + i);
-        requests->queues[i] = (struct gpurdma_queue){
-            .client = client, .index = (uint8_t)i, .used = i == 0, .read_fd = -1, .write_fd = -1};
+        requests->queues[i] = (struct gpurdma_queue){.client = client,
+                                                     .index = (uint8_t)i,
+                                                     .used = i == 0 || i == INNER_QUEUE,
+                                                     .read_fd = -1,
+                                                     .write_fd = -1};
     }
 
     int status = arena_init(&requests->arena);
@@ -107,6 +111,20 @@ void queue_signal(const struct gpurdma_queue *queue)
     (void)send(queue->write_fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
+void queue_drain(int fd)
+{
+    char bytes[64];
+    while (recv(fd, bytes, sizeof(bytes), MSG_DONTWAIT) == (ssize_t)sizeof(bytes))
+        continue;
+}
+
+bool requests_arm_queue(struct requests *requests, unsigned queue)
+{
+    __atomic_fetch_or(&requests->rings->armed_queues, 1ULL << queue, __ATOMIC_SEQ_CST);
+    requests_reap(requests);
+    return requests_first_done(requests, queue) < RING_SLOTS;
+}
+
 void requests_wake(struct requests *requests)
 {
     for (unsigned i = 0; i < RING_QUEUES; i++)
@@ -119,10 +137,13 @@ void requests_wake(struct requests *requests)
     sleepers->overdue += sleepers->current;
     sleepers->current = 0;
     sleepers->round++;
-    while (sleepers->overdue > 0) {
+    for (unsigned tries = 0; sleepers->overdue > 0; tries++) {
         yield_unlock(&requests->lock);
         futex_wake_all(&requests->rings->completed);
-        nanosleep(&(struct timespec){.tv_nsec = 20 * MICROSECOND}, NULL);
+        if (tries < WAKES_BEFORE_NAPPING)
+            sched_yield();
+        else
+            nanosleep(&(struct timespec){.tv_nsec = 20 * MICROSECOND}, NULL);
         yield_lock(&requests->lock);
     }
     yield_unlock(&requests->lock);
@@ -135,7 +156,7 @@ static void publish_sleepers(struct requests *requests)
     __atomic_store_n(&requests->rings->sleepers, count, __ATOMIC_SEQ_CST);
 }
 
-static void sleep_on_ring(struct requests *requests, uint64_t timeout)
+void requests_sleep(struct requests *requests, uint64_t timeout)
 {
     struct sleepers *sleepers = &requests->sleepers;
     uint32_t round = sleepers->round, seen = requests->reaped;
@@ -178,7 +199,7 @@ bool requests_pause(struct requests *requests, struct patience *patience)
     if (waited < YIELD_TIME && spin_pays(&requests->spin, now))
         give_way(requests);
     else
-        sleep_on_ring(requests, limit == UINT64_MAX ? limit : limit - waited);
+        requests_sleep(requests, limit == UINT64_MAX ? limit : limit - waited);
     return true;
 }
 

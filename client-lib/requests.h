@@ -8,6 +8,8 @@
 #include "proto/ring.h"
 #include "proto/spin.h"
 
+#define INNER_QUEUE (RING_QUEUES - 1) /* of the requests that the library makes for itself */
+
 enum slot_state { SLOT_FREE, SLOT_RUNNING, SLOT_DONE };
 
 enum {
@@ -36,6 +38,7 @@ struct gpurdma_queue {
     uint32_t unretired;
     uint8_t index;
     bool used;
+    bool locals_first;     /* under the progress lock */
     int read_fd, write_fd; /* -1 until gpurdma_queue_fd; the daemon has a copy of write_fd */
 };
 
@@ -81,6 +84,18 @@ void requests_end(struct requests *requests, uint32_t index, enum cause cause, u
 /* Releases the lock, and wakes every waiting thread and the descriptor of every queue that has something. */
 void requests_wake(struct requests *requests);
 void queue_signal(const struct gpurdma_queue *queue);
+/* Without the lock: empties a queue's descriptor. */
+void queue_drain(int fd);
+/* Asks for a byte at the queue's next completion, and tells whether one came before that. */
+bool requests_arm_queue(struct requests *requests, unsigned queue);
+/* Gives up the lock until the daemon completes something, requests_wake is called, or the time is up. */
+void requests_sleep(struct requests *requests, uint64_t timeout);
+
+/* Without the lock: a hint that spares it, and is right about this thread's own requests. */
+static inline __attribute__((no_sanitize("thread"))) bool queue_may_have_requests(const gpurdma_queue *queue)
+{
+    return *(const volatile uint32_t *)&queue->unretired;
+}
 
 /* One thread's wait for completions. Set timeout_ms and zero the rest. */
 struct patience {

@@ -5,6 +5,8 @@
 #include "client-lib/attach.h"
 #include "client-lib/client.h"
 #include "client-lib/completion.h"
+#include "client-lib/progress/await.h"
+#include "client-lib/progress/retire.h"
 #include "client-lib/sized.h"
 
 static int fail_unknown(gpurdma_request request)
@@ -57,36 +59,110 @@ static __attribute__((cold, noinline)) int retire_failed(gpurdma_client *client,
     return result.status;
 }
 
-/* With the lock, which it releases unless the request has finished. */
-static __attribute__((noinline)) int await_finish(struct requests *requests, gpurdma_request request,
-                                                  int timeout_ms)
+static int fail_running(void)
 {
-    const struct slot *slot = &requests->slots[ring_slot(request)];
-    struct patience patience = {.timeout_ms = timeout_ms};
-    do {
-        requests_reap(requests);
-        if (!is_unretired(slot, request)) {
-            yield_unlock(&requests->lock);
-            return fail_unknown(request);
-        }
-        if (slot->state == SLOT_DONE)
-            return 0;
-    } while (requests_pause(requests, &patience));
-    yield_unlock(&requests->lock);
     error_point("the request is still running; wait for it again");
     return -EINPROGRESS;
+}
+
+struct awaited {
+    gpurdma_client *client;
+    gpurdma_request request;
+};
+
+static bool runs_in_ring(const struct requests *requests, gpurdma_request request)
+{
+    const struct slot *slot = &requests->slots[ring_slot(request)];
+    return slot->id == request && slot->state == SLOT_RUNNING;
+}
+
+static bool has_left_ring(void *argument)
+{
+    const struct awaited *awaited = argument;
+    struct requests *requests = &awaited->client->requests;
+    yield_lock(&requests->lock);
+    requests_reap(requests);
+    bool runs = runs_in_ring(requests, awaited->request);
+    yield_unlock(&requests->lock);
+    return !runs;
+}
+
+/* With the lock, which it releases unless the request has finished. */
+static __attribute__((noinline)) int await_finish(gpurdma_client *client, gpurdma_request request,
+                                                  int timeout_ms)
+{
+    struct requests *requests = &client->requests;
+    if (progress_is_started(&client->progress)) {
+        yield_unlock(&requests->lock);
+        progress_await(&client->progress, timeout_ms, has_left_ring, &(struct awaited){client, request});
+        yield_lock(&requests->lock);
+    } else {
+        struct patience patience = {.timeout_ms = timeout_ms};
+        do
+            requests_reap(requests);
+        while (runs_in_ring(requests, request) && requests_pause(requests, &patience));
+    }
+    const struct slot *slot = &requests->slots[ring_slot(request)];
+    bool known = is_unretired(slot, request);
+    if (known && slot->state == SLOT_DONE)
+        return 0;
+    yield_unlock(&requests->lock);
+    return known ? fail_running() : fail_unknown(request);
+}
+
+struct awaited_local {
+    const struct local *local;
+    gpurdma_request request;
+};
+
+static inline bool has_ended(void *argument)
+{
+    const struct awaited_local *awaited = argument;
+    return awaited->local->state != SLOT_RUNNING || awaited->local->id != awaited->request;
+}
+
+static int retire_local(struct locals *locals, struct local *local, struct gpurdma_completion *completion)
+{
+    int status = 0;
+    if (completion)
+        local_describe(locals, local, completion, completion->size);
+    if (unlikely(local->cause))
+        status =
+            fail(cause_status(local->cause), "%s%s", local->text ? local->text : cause_text(local->cause),
+                 local->flags & GPURDMA_OUTCOME_UNKNOWN ? "; the request may have taken effect" : "");
+    local_retire(locals, local);
+    return status;
+}
+
+static __attribute__((noinline)) int wait_for_local(struct progress *progress, gpurdma_request request,
+                                                    int timeout_ms, struct gpurdma_completion *completion)
+{
+    int status;
+    progress_lock(progress);
+    struct local *local = locals_find_unretired(&progress->locals, request);
+    if (local &&
+        !progress_await_locked(progress, timeout_ms, has_ended, &(struct awaited_local){local, request}))
+        status = fail_running();
+    else if (!local || local->id != request || local->state != SLOT_DONE)
+        status = fail_unknown(request);
+    else
+        status = retire_local(&progress->locals, local, completion);
+    progress_unlock(progress);
+    return status;
 }
 
 static inline __attribute__((always_inline)) int wait_for(gpurdma_client *client, gpurdma_request request,
                                                           int timeout_ms,
                                                           struct gpurdma_completion *completion)
 {
+    if (request_is_local(request))
+        return wait_for_local(&client->progress, request, timeout_ms, completion);
     struct requests *requests = &client->requests;
     uint32_t index = ring_slot(request);
     const struct slot *slot = &requests->slots[index];
     yield_lock(&requests->lock);
     if (unlikely(slot->id != request || slot->state != SLOT_DONE)) {
-        int status = await_finish(requests, request, timeout_ms);
+        int status = await_finish(client, request, timeout_ms);
         if (status < 0)
             return status;
     }
@@ -118,11 +194,25 @@ int gpurdma_wait_completion(gpurdma_client *client, gpurdma_request request, int
     return status < 0 ? status : wait_for(client, request, timeout_ms, completion);
 }
 
+static int cancel_local(struct progress *progress, gpurdma_request request)
+{
+    progress_lock(progress);
+    struct local *local = locals_find_unretired(&progress->locals, request);
+    if (local && local->state == SLOT_RUNNING) {
+        local->cancel(local, CAUSE_CANCELLED);
+        progress_rouse(progress);
+    }
+    progress_unlock(progress);
+    return local ? 0 : fail_unknown(request);
+}
+
 int gpurdma_cancel(gpurdma_client *client, gpurdma_request request)
 {
     int status = client_check(client);
     if (status < 0)
         return status;
+    if (request_is_local(request))
+        return cancel_local(&client->progress, request);
     struct requests *requests = &client->requests;
     uint32_t index = ring_slot(request);
     struct slot *slot = &requests->slots[index];

@@ -23,7 +23,7 @@ struct local {
     void (*cancel)(struct local *local, enum cause cause);
     struct list link;
     struct local_deadline *deadline;
-    const char *text; /* see local_fail */
+    char *text; /* see local_fail */
     uint16_t cause;
     uint8_t state, queue;
     bool reported;
@@ -42,7 +42,9 @@ struct locals {
     uint32_t count;
     struct list free, done[RING_QUEUES];
     uint32_t unretired[RING_QUEUES];
-    uint64_t armed_queues;
+    uint64_t armed_queues; /* whose descriptors are to be signalled */
+    void *texts;           /* a tsearch tree */
+    uint32_t text_count;
 };
 
 static inline bool request_is_local(gpurdma_request request)

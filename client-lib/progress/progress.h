@@ -40,7 +40,7 @@ struct alarm {
     struct heap_node node;
 };
 
-/* Something slow, such as a registration. It runs without the lock, on a thread that has nothing else to do.
+/* Something slow, such as a registration. Chores run in order, without the lock, on a thread of their own.
  */
 struct chore {
     struct list link;
@@ -52,32 +52,52 @@ struct sequel {
     void (*done)(struct sequel *sequel, const struct gpurdma_completion *completion);
 };
 
+/* See spin_learn. */
+struct spinning {
+    unsigned allowed, empty_looks, failures;
+    bool yielded;
+};
+
 struct progress {
     struct yield_lock lock;
     unsigned depth;
     void *holder;
+    uint32_t contenders;
     bool started;
-    bool news; /* sleepers must look again once the lock is released */
-    bool armed, polling, quit, daemon_lost;
+    bool news;        /* sleepers must look again once the lock is released */
+    bool handed_over; /* the program waits on a queue's descriptor, and has not looked since */
+    bool armed, polling, quit;
     unsigned sleepers;
-    uint32_t epoch;      /* rises with each piece of news for sleepers */
-    uint32_t looks;      /* rises with each poll by one of the program's threads */
-    uint32_t sequels;    /* requests of the inner queue that may be running */
-    unsigned spin_looks; /* how many looks a waiter takes between yields */
-    struct list drivers, chores;
+    uint32_t looks; /* rises with each look by one of the program's threads */
+    struct spinning spinning;
+    struct list drivers, *next_driver, chores;
     struct heap alarms;
-    struct locals locals;
     struct progress_threads *threads;
+    struct locals locals;
 };
+
+/* For the client, without the lock. */
+void progress_init(struct progress *progress);
+void progress_lose_daemon(struct progress *progress);
+void progress_stop(struct progress *progress);
+void progress_free(struct progress *progress);
+
+static inline bool progress_is_started(const struct progress *progress)
+{
+    return __atomic_load_n(&progress->started, __ATOMIC_ACQUIRE);
+}
 
 /* Without the lock. Starts the progress thread on first need; call it before anything else here. */
 int progress_start(gpurdma_client *client);
+
+void progress_lock_contended(struct progress *progress) __attribute__((cold));
 
 static inline void progress_lock(struct progress *progress)
 {
     void *self = __builtin_thread_pointer();
     if (__atomic_load_n(&progress->holder, __ATOMIC_RELAXED) != self) {
-        yield_lock(&progress->lock);
+        if (unlikely(!yield_trylock(&progress->lock)))
+            progress_lock_contended(progress);
         __atomic_store_n(&progress->holder, self, __ATOMIC_RELAXED);
     }
     progress->depth++;
@@ -124,9 +144,15 @@ void alarm_clear(struct progress *progress, struct alarm *alarm);
 
 void progress_add_chore(struct progress *progress, struct chore *chore);
 
-/* Options for any call that makes a request. The request must be given an id, and is retired before its
- * sequel runs, which is never from within that call. */
+/* Options for any call that makes a request. The call must be made under the lock and ask for an id. The
+ * request is retired before its sequel runs, which is never from within that call. */
 struct gpurdma_copy_opts progress_opts(struct progress *progress, struct sequel *sequel);
+
+static inline void progress_count_look(struct progress *progress)
+{
+    progress->looks++;
+    progress->handed_over = false;
+}
 
 /* Polls every driver once, as a thread of the program. Returns whether any had work. */
 bool progress_poll(struct progress *progress);

@@ -108,13 +108,13 @@ static void null_requests_free_themselves_and_report_only_failure(void)
 static void queues_keep_their_own_completions(void)
 {
     struct rig rig = rig_start(MEMORY_SHARED);
-    gpurdma_queue *queues[64] = {gpurdma_default_queue(rig.client)}, *extra;
+    gpurdma_queue *queues[63] = {gpurdma_default_queue(rig.client)}, *extra;
     for (size_t i = 1; i < ARRAY_SIZE(queues); i++)
         must(gpurdma_queue_create(rig.client, &queues[i]));
     must_fail(EDQUOT, gpurdma_queue_create(rig.client, &extra));
     must_fail(EINVAL, gpurdma_queue_destroy(queues[0]));
     for (size_t i = 0; i < 3 * ARRAY_SIZE(queues); i++)
-        rig_submit(&rig, OPTS(.queue = queues[i % 64], .context = queues[i % 64]));
+        rig_submit(&rig, OPTS(.queue = queues[i % 63], .context = queues[i % 63]));
     must_fail(EBUSY, gpurdma_queue_destroy(queues[1]));
 
     for (size_t i = 0; i < ARRAY_SIZE(queues); i++) {

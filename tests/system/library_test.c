@@ -111,7 +111,7 @@ static void options_are_checked(void)
         const char *words;
         const struct gpurdma_copy_opts *opts;
     } rows[] = {
-        {EINVAL, "flags 0x40000000", OPTS(.flags = 0x42)},
+        {EINVAL, "flags 0x40000000", OPTS(.flags = 0x40000002)},
         {EINVAL, "priority 2", OPTS(.priority = 2)},
         {EINVAL, "channels 0x100", OPTS(.avoid_channels = 0x101)},
         {EINVAL, "choose one", OPTS(.flags = GPURDMA_PACK_DST | GPURDMA_NO_PACK_DST)},

@@ -33,7 +33,7 @@ struct options {
     X(tcp_bytes_received) X(tcp_zero_copy_bytes) X(verbs_bytes_written) X(verbs_bytes_read) \
     X(verbs_posts) X(verbs_work_requests) X(verbs_inline) X(verbs_flushes) \
     X(memcpy_bytes) X(gpu_bytes) X(library_bytes) X(file_bytes) \
-    X(file_direct_bytes) X(file_syncs) X(gpu_kernels) X(relayed_bytes) \
+    X(file_direct_bytes) X(file_syncs) X(gpu_kernels) X(agent_retries) X(relayed_bytes) \
     X(relay_bypasses) X(plans_searched)
 /* clang-format on */
 

@@ -12,14 +12,19 @@ struct rig {
     struct buffer *host, *vmm, *legacy;
 };
 
-static struct rig rig_start(const char *const *environment)
+static struct rig rig_join(struct daemon *daemon)
 {
-    struct rig rig = {.daemon = local_daemon(environment)};
+    struct rig rig = {.daemon = daemon};
     rig.client = client_open(rig.daemon);
     rig.host = buffer_new(rig.client, MEMORY_SHARED, BYTES, 1);
     rig.vmm = buffer_new(rig.client, MEMORY_GPU_VMM, BYTES, 2);
     rig.legacy = buffer_new(rig.client, MEMORY_GPU_INTERIOR, BYTES, 3);
     return rig;
+}
+
+static struct rig rig_start(const char *const *environment)
+{
+    return rig_join(local_daemon(environment));
 }
 
 static pid_t agent_of(const struct daemon *daemon)
@@ -124,7 +129,7 @@ static void copies_are_right_with(const void *setting)
                      strstr(setting, "HostRegister") != NULL);
 }
 
-static void killed_agent_ends_its_copies_and_is_replaced(void)
+static void killed_agent_fails_no_copy(void)
 {
     enum { COPIES = 32, EACH = BYTES / COPIES };
     struct rig rig = rig_start(WORDS("CUDA_DOUBLE_COPY_DELAY_US=20000"));
@@ -138,11 +143,10 @@ static void killed_agent_ends_its_copies_and_is_replaced(void)
     wait_until(requests_taken(rig.daemon) == COPIES);
     must_sys(kill(agent, SIGKILL));
 
-    must_fail(EIO, result_of(rig.client, requests[COPIES - 1]));
-    for (size_t i = 1; i < COPIES - 1; i++) {
-        int result = result_of(rig.client, requests[i]);
-        require(result == -EIO || (result == 0 && buffer_holds(rig.vmm, i * EACH, EACH, 1, i * EACH)));
-    }
+    for (size_t i = 1; i < COPIES; i++)
+        must(result_of(rig.client, requests[i]));
+    buffer_expect_all(rig.vmm, 1);
+    require(daemon_counter(rig.daemon, "agent_retries") > 0);
     expect_working(&rig, 4);
     assert_int_equal(daemon_number(rig.daemon, "agent.restarts"), 1);
     assert_int_not_equal(agent_of(rig.daemon), agent);
@@ -155,11 +159,37 @@ static void sticky_error_replaces_the_agent(void)
     struct rig rig = rig_start(WORDS(scoped_text("CUDA_DOUBLE_FAULT_FILE=%s", trigger)));
     for (uint64_t round = 1; round <= 3; round++) {
         must_sys(rename(scratch_file("fault", ""), trigger));
-        must_fail(EIO, result_of(rig.client, upload(&rig, 0, BYTES)));
         expect_working(&rig, 4 + round);
         assert_int_equal(daemon_number(rig.daemon, "agent.restarts"), round);
     }
     expect_text(daemon_log(rig.daemon), "CUDA_ERROR_ILLEGAL_ADDRESS");
+}
+
+/* The first copy of the second agent faults, and it is the first client's, whose work was posted first. */
+static void only_the_client_that_faults_again_fails(void)
+{
+    need_double();
+    const char *trigger = scratch_path("fault");
+    struct rig guilty = rig_start(WORDS(scoped_text("CUDA_DOUBLE_FAULT_FILE=%s", trigger)));
+    struct rig innocent = rig_join(guilty.daemon);
+    expect_working(&guilty, 4);
+    expect_working(&innocent, 5);
+    buffer_fill(innocent.host, 6);
+    pid_t agent = agent_of(guilty.daemon);
+    uint64_t before = requests_taken(guilty.daemon);
+    freeze(agent);
+    gpurdma_request faulting = upload(&guilty, 0, 64 * KIB);
+    wait_until(requests_taken(guilty.daemon) == before + 1);
+    gpurdma_request caught = upload(&innocent, 0, BYTES);
+    wait_until(requests_taken(guilty.daemon) == before + 2);
+    must_sys(rename(scratch_file("fault", ""), trigger));
+    must_sys(kill(agent, SIGKILL));
+
+    must_fail(EIO, result_of(guilty.client, faulting));
+    must(result_of(innocent.client, caught));
+    buffer_expect_all(innocent.vmm, 6);
+    expect_working(&guilty, 7);
+    assert_int_equal(daemon_number(guilty.daemon, "agent.restarts"), 2);
 }
 
 static void refused_copy_fails_alone(void)
@@ -333,8 +363,9 @@ int main(int argc, char **argv)
         CASE_WITH("copies_if_batches_fail", copies_are_right_with,
                   "CUDA_DOUBLE_FAIL=cuMemcpyBatchAsync_12080=801"),
         CASE(directions_overlap),
-        CASE(killed_agent_ends_its_copies_and_is_replaced),
+        CASE(killed_agent_fails_no_copy),
         CASE(sticky_error_replaces_the_agent),
+        CASE(only_the_client_that_faults_again_fails),
         CASE(refused_copy_fails_alone),
         CASE_WITH("killed_client_loses_its_vmm_import", killed_client_loses_its_import, &vmm),
         CASE_WITH("killed_client_loses_its_legacy_import", killed_client_loses_its_import, &legacy),

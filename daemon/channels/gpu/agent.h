@@ -12,12 +12,13 @@
 #include "proto/message.h"
 
 /* A call to the agent. It must stay as it is until answered, which happens once, on the control thread. If
- * the agent is lost, the reply says so. */
+ * no agent can answer, the reply says so. */
 struct agent_request {
     struct list link;
     Agt__Call call;
     const int *fds;
     size_t fd_count;
+    unsigned agents_lost; /* that had it and never answered */
     void (*answered)(struct agent_request *request, const Agt__Reply *reply);
 };
 
@@ -65,8 +66,14 @@ struct agent_jobs {
     struct task publish;
     uint32_t posted, done;
     struct op *ops[AGENT_JOBS];
+    struct list running; /* the same, in the order of posting */
     uint32_t spare[AGENT_JOBS], spare_count;
     struct fair_queue backlog; /* ops beyond the ring; the engine bounds how many there are */
+};
+
+struct trials {
+    struct list suspects, held; /* ops */
+    unsigned running;           /* of the party that is on trial */
 };
 
 enum agent_state { AGENT_STOPPED, AGENT_STARTING, AGENT_RUNNING, AGENT_ENDING };
@@ -101,6 +108,7 @@ struct agent {
     struct list imports, memories;
     void *import_tree; /* of tsearch */
     struct agent_jobs jobs;
+    struct trials trials;
 };
 
 /* spawn.c; neither needs the lock. */
@@ -109,7 +117,7 @@ void agent_find_program(char program[PATH_MAX]);
  * daemon, since the agent dies with that thread. */
 int agent_spawn(const char *program, int lifeline, pid_t *pid);
 
-/* life.c, on the control thread. Ends the agent, and fails its work once it is reaped. */
+/* life.c, on the control thread. Ends the agent, whose work goes to the next once it is reaped. */
 void agent_lose(struct agent *agent);
 
 /* requests.c. Asking starts an agent if need be. The others are for the control thread. */
@@ -118,6 +126,8 @@ int requests_connect(struct agent *agent, int socket);
 void requests_disconnect(struct agent *agent);
 void requests_send(struct agent *agent); /* drops the lock for a while */
 void requests_fail(struct agent *agent);
+/* Keeps for the next agent those that mean something to it. */
+void requests_keep(struct agent *agent);
 void agent_answer(struct agent *agent, struct agent_call *call);
 
 /* imports.c */
@@ -130,5 +140,13 @@ void imports_free(struct agent *agent);
 /* jobs.c */
 void jobs_init(struct agent *agent);
 int jobs_make_ring(struct agent *agent);
-void jobs_lose(struct agent *agent);
+/* Moves the ops that the agent had, and those that waited for room, to the two lists. */
+void jobs_lose(struct agent *agent, struct list *posted, struct list *unposted);
 void jobs_free(struct agent *agent);
+
+/* trials.c */
+void trials_init(struct trials *trials);
+/* Whether the op may run now. If not, it is started again later. */
+bool trials_admit(struct trials *trials, struct op *op);
+/* Takes the ops of jobs_lose. */
+void trials_begin(struct agent *agent, struct list *posted, struct list *unposted);

@@ -2,8 +2,7 @@
  *
  * gpu_channel takes OP_COPY where one side or both have the ipc way and any other is shared. The agent gets
  * to know a shared region at its first op. Ops of one priority between the same two regions land in the order
- * of their start; others overlap. If the agent dies, its ops fail with CAUSE_GPU_FAILED once it is reaped,
- * and the next op starts a new one. */
+ * of their start; others overlap. If the agent dies, a new one does its ops again, see trials.c. */
 #pragma once
 
 #include <jansson.h>

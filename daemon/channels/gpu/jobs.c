@@ -1,5 +1,6 @@
 /* The GPU channel: ops become jobs in the agent's ring. */
 #include <errno.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -52,6 +53,7 @@ static void post(struct node *node, struct agent_jobs *jobs, struct op *op)
     job->pack_dst = op->pack_dst;
     job->pack_src = op->pack_src;
     jobs->ops[number] = op;
+    list_append(&jobs->running, &op->link);
     jobs->ring->submissions[jobs->posted++ % AGENT_JOBS] = number;
     engine_defer(node, &jobs->publish);
     poller_activate(node, &jobs->poller);
@@ -60,7 +62,7 @@ static void post(struct node *node, struct agent_jobs *jobs, struct op *op)
 static void start(struct node *node, struct op *op)
 {
     struct agent_jobs *jobs = &node->agent->jobs;
-    if (!imports_are_ready(node->agent, op))
+    if (!trials_admit(&node->agent->trials, op) || !imports_are_ready(node->agent, op))
         return;
     if (!lies_in_import(op->dst.region) || !lies_in_import(op->src.region))
         op_finish(node, op, CAUSE_GPU_FAILED);
@@ -83,6 +85,7 @@ static void finish(struct node *node, struct agent_jobs *jobs, uint32_t number, 
     }
     jobs->ops[number] = NULL;
     jobs->spare[jobs->spare_count++] = number;
+    list_remove(&op->link);
     op_finish(node, op, cause);
 }
 
@@ -124,6 +127,13 @@ static void doorbell_rang(struct watch *watch, uint32_t events)
     poller_activate(agent_of(jobs)->node, &jobs->poller);
 }
 
+static void make_all_spare(struct agent_jobs *jobs)
+{
+    memset(jobs->ops, 0, sizeof(jobs->ops));
+    for (jobs->spare_count = 0; jobs->spare_count < AGENT_JOBS; jobs->spare_count++)
+        jobs->spare[jobs->spare_count] = AGENT_JOBS - 1 - jobs->spare_count;
+}
+
 void jobs_init(struct agent *agent)
 {
     struct agent_jobs *jobs = &agent->jobs;
@@ -132,8 +142,8 @@ void jobs_init(struct agent *agent)
     poller_init(&jobs->poller, poll_ring, arm);
     task_init(&jobs->publish, publish);
     fair_queue_init(&jobs->backlog);
-    for (uint32_t number = AGENT_JOBS; number > 0; number--)
-        jobs->spare[jobs->spare_count++] = number - 1;
+    list_init(&jobs->running);
+    make_all_spare(jobs);
 }
 
 /* What one attempt has made is kept for the next, and for all agents. */
@@ -153,16 +163,18 @@ int jobs_make_ring(struct agent *agent)
     return jobs->doorbell.fd < 0 ? -errno : engine_watch(agent->node, &jobs->doorbell, EPOLLIN);
 }
 
-void jobs_lose(struct agent *agent)
+void jobs_lose(struct agent *agent, struct list *posted, struct list *unposted)
 {
     struct agent_jobs *jobs = &agent->jobs;
+    list_init(posted);
+    list_init(unposted);
     if (!jobs->ring)
         return;
     collect(agent->node, jobs);
-    for (uint32_t number = 0; number < AGENT_JOBS; number++)
-        finish(agent->node, jobs, number, CAUSE_GPU_FAILED);
+    list_take(posted, &jobs->running);
+    make_all_spare(jobs);
     for (struct op *op; (op = fair_queue_pop(&jobs->backlog, struct op, link));)
-        op_finish(agent->node, op, CAUSE_GPU_FAILED);
+        list_append(unposted, &op->link);
     jobs->posted = jobs->done = jobs->ring->posted = jobs->ring->done = 0;
 }
 

@@ -17,12 +17,15 @@
 #define YOUNG (10 * SECOND)
 #define REFUSAL_LASTS (10 * SECOND)
 
-static void fail_everything(struct agent *agent)
+/* Ops go on either way: those that need a request which has failed then fail with it. */
+static void mark_stopped(struct agent *agent, void (*settle_requests)(struct agent *))
 {
+    struct list posted, unposted;
     agent->state = AGENT_STOPPED;
-    jobs_lose(agent);
+    jobs_lose(agent, &posted, &unposted);
     imports_lose(agent);
-    requests_fail(agent);
+    settle_requests(agent);
+    trials_begin(agent, &posted, &unposted);
 }
 
 static void refuse(struct agent *agent)
@@ -49,10 +52,9 @@ static void reaped(struct work *work)
                     "gpurdma-agent ended with %s %d; see the daemon's log, and try again",
                     WIFSIGNALED(status) ? "signal" : "status",
                     WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
-        log_warning("gpurdma-agent (pid %d) is gone, and its copies fail; the next one starts on need",
-                    (int)agent->pid);
+        log_warning("gpurdma-agent (pid %d) is gone; its work goes to the next one", (int)agent->pid);
     }
-    fail_everything(agent);
+    mark_stopped(agent, agent->node->now < agent->refused_until ? requests_fail : requests_keep);
 }
 
 void agent_lose(struct agent *agent)
@@ -115,7 +117,7 @@ static void start(struct agent *agent)
                     "which takes the CUDA Toolkit at build time",
                     strerror(-socket));
         refuse(agent);
-        fail_everything(agent);
+        mark_stopped(agent, requests_fail);
         return;
     }
     agent->state = AGENT_STARTING;
@@ -130,7 +132,7 @@ static void start_when_allowed(struct agent *agent)
 {
     uint64_t now = agent->node->now, allowed = agent->started_at + agent->pause;
     if (now < agent->refused_until) {
-        fail_everything(agent);
+        mark_stopped(agent, requests_fail);
     } else if (now < allowed) {
         uint64_t wait = allowed - now;
         evtimer_add(agent->restart, (&(struct timeval){wait / SECOND, wait % SECOND / MICROSECOND + 1}));
@@ -181,6 +183,7 @@ int agent_open(struct node *node)
     list_init(&agent->imports);
     list_init(&agent->memories);
     jobs_init(agent);
+    trials_init(&agent->trials);
     node->agent = agent;
     return 0;
 }
@@ -196,7 +199,7 @@ void agent_close(struct node *node)
     }
     requests_disconnect(agent);
     failure_set(&agent->failure, CAUSE_CANCELLED, "the daemon is stopping; ask its successor");
-    fail_everything(agent);
+    mark_stopped(agent, requests_fail);
     task_cancel(&agent->advance);
     event_free(agent->restart);
     imports_free(agent);

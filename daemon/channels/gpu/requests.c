@@ -6,6 +6,7 @@
 #include "daemon/channels/gpu/agent.h"
 
 #define REPLY_BYTES_MAX MIB
+#define AGENTS_LOST_MAX 3 /* after that, the request is taken for their cause */
 
 void agent_ask(struct agent *agent, struct agent_request *request)
 {
@@ -43,6 +44,24 @@ void requests_fail(struct agent *agent)
     list_take(&lost, &agent->unanswered);
     for (struct agent_request *request; (request = list_pop(&lost, struct agent_request, link));)
         fail(request, agent->failure.cause, agent->failure.text);
+}
+
+void requests_keep(struct agent *agent)
+{
+    list_for_each (struct agent_request, request, &agent->unanswered, link)
+        request->agents_lost++;
+    struct list all;
+    list_take(&all, &agent->unanswered);
+    for (struct agent_request *request; (request = list_pop(&agent->unsent, struct agent_request, link));)
+        list_append(&all, &request->link);
+    for (struct agent_request *request; (request = list_pop(&all, struct agent_request, link));) {
+        Agt__Call__BodyCase kind = request->call.body_case;
+        if (kind == AGT__CALL__BODY_HELLO || kind == AGT__CALL__BODY_CLOSE ||
+            request->agents_lost >= AGENTS_LOST_MAX)
+            fail(request, agent->failure.cause, agent->failure.text);
+        else
+            agent_ask(agent, request);
+    }
 }
 
 /* Returns whether there is something to send. */

@@ -10,19 +10,24 @@
 #include "daemon/channels/gpu/gpu.h"
 #include "daemon/channels/memcpy.h"
 #include "daemon/channels/verbs/verbs.h"
-#include "daemon/config/options.h"
+#include "daemon/config/reload.h"
 #include "daemon/control/control.h"
 #include "daemon/memory/grant.h"
 #include "daemon/memory/staging.h"
 #include "daemon/planner/plan.h"
 
-static const int stop_signals[] = {SIGTERM, SIGINT};
+static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
 
 /* SIGTERM is what a supervisor sends for a restart as well, whereas SIGINT is somebody's last word. */
 static void handle_signal(evutil_socket_t number, short what, void *argument)
 {
     (void)what;
     struct node *node = argument;
+    struct failure failure;
+    if (number == SIGHUP) {
+        settings_reload(node, NULL, &failure);
+        return;
+    }
     node_lock(node);
     if (number == SIGINT && !node->stopping)
         node->options.restart_wait = 0;
@@ -99,9 +104,9 @@ static void close_node(struct node *node)
 
 static void serve(struct node *node)
 {
-    struct event *signals[ARRAY_SIZE(stop_signals)];
+    struct event *signals[ARRAY_SIZE(handled_signals)];
     for (size_t i = 0; i < ARRAY_SIZE(signals); i++)
-        if ((signals[i] = evsignal_new(node->events, stop_signals[i], handle_signal, node)))
+        if ((signals[i] = evsignal_new(node->events, handled_signals[i], handle_signal, node)))
             event_add(signals[i], NULL);
     if (*node->listen)
         log_info("serving %s, and peers on %s with %u RDMA rails", node->options.socket, node->listen,
@@ -112,7 +117,7 @@ static void serve(struct node *node)
     for (size_t i = 0; i < ARRAY_SIZE(signals); i++) {
         if (signals[i])
             event_free(signals[i]);
-        signal(stop_signals[i], SIG_IGN);
+        signal(handled_signals[i], SIG_IGN);
     }
 }
 
@@ -137,6 +142,6 @@ int main(int argc, char **argv)
     if (!node.control->stopped_cleanly)
         _exit(EXIT_FAILURE); /* something is stuck, and would hold up an orderly end */
     close_node(&node);
-    options_free(&node.options);
+    options_free(&node.options, false);
     return EXIT_SUCCESS;
 }

@@ -7,18 +7,17 @@
 #include "proto/basics.h"
 #include "proto/text.h"
 
-static const char *const level_names[] = {"error", "warning", "info", "debug"};
-static enum log_level threshold = LOG_LEVEL_INFO;
+const char *const log_level_names[] = {"error", "warning", "info", "debug", NULL};
+static _Atomic enum log_level threshold = LOG_LEVEL_INFO;
 
-bool log_set_level(const char *name)
+void log_set_level(enum log_level level)
 {
-    for (size_t i = 0; i < ARRAY_SIZE(level_names); i++) {
-        if (strcasecmp(name, level_names[i]) == 0) {
-            threshold = (enum log_level)i;
-            return true;
-        }
-    }
-    return false;
+    threshold = level;
+}
+
+enum log_level log_level(void)
+{
+    return threshold;
 }
 
 void log_line(enum log_level level, const char *format, ...)
@@ -31,5 +30,5 @@ void log_line(enum log_level level, const char *format, ...)
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
     text_clean(text, sizeof(text), text);
-    fprintf(stderr, "gpurdmad: %s: %s\n", level_names[level], text);
+    fprintf(stderr, "gpurdmad: %s: %s\n", log_level_names[level], text);
 }

@@ -6,7 +6,10 @@
 
 enum log_level { LOG_LEVEL_ERROR, LOG_LEVEL_WARNING, LOG_LEVEL_INFO, LOG_LEVEL_DEBUG };
 
-bool log_set_level(const char *name);
+extern const char *const log_level_names[]; /* ends with NULL */
+
+void log_set_level(enum log_level level);
+enum log_level log_level(void);
 void log_line(enum log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 #define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)

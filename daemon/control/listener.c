@@ -1,15 +1,16 @@
+#include "daemon/control/listener.h"
+
 #include <errno.h>
 #include <event2/event.h>
 #include <fcntl.h>
+#include <grp.h>
 #include <libgen.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/file.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
-#include <sys/sysinfo.h>
-#include <sys/un.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "daemon/base/log.h"
@@ -19,117 +20,204 @@
 static void resume_accepting(evutil_socket_t fd, short what, void *argument)
 {
     (void)fd, (void)what;
-    event_add(((struct control *)argument)->accepting, NULL);
+    event_add(((struct listening *)argument)->accepting, NULL);
 }
 
 static void accept_client(evutil_socket_t listener, short what, void *argument)
 {
     (void)what;
-    struct control *control = argument;
+    struct listening *listening = argument;
     int fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (fd >= 0) {
-        socket_serve(control->node, fd);
+        socket_serve(listening->node, fd, listening);
     } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
         log_warning("cannot accept clients for now: %m; raise LimitNOFILE= (ulimit -n)");
-        event_del(control->accepting);
-        event_add(control->retrying, &(struct timeval){.tv_sec = 1});
+        event_del(listening->accepting);
+        event_add(listening->retrying, &(struct timeval){.tv_sec = 1});
     }
 }
 
-/* The lock tells a live daemon's socket from one that was left behind, and lasts as long as the process. */
-static int claim_path(struct control *control, const char *path, struct failure *failure)
+static struct sockaddr_un address_of(const struct listening *listening)
 {
-    char name[sizeof(((struct sockaddr_un *)0)->sun_path) + sizeof(".lock")];
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    memcpy(address.sun_path, listening->path, sizeof(address.sun_path));
+    return address;
+}
+
+/* A supervisor's socket has no lock beside it. */
+static bool is_listened_on(const struct listening *listening)
+{
+    struct sockaddr_un address = address_of(listening);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0)
+        return false;
+    bool listened_on = connect(fd, (struct sockaddr *)&address, sizeof(address)) == 0 || errno == EAGAIN;
+    close(fd);
+    return listened_on;
+}
+
+/* The lock tells a live daemon's socket from one that was left behind, and lasts as long as the process. */
+static int claim_path(struct listening *listening, struct failure *failure)
+{
+    const char *path = listening->path;
+    char name[sizeof(listening->path) + sizeof(".lock")];
     snprintf(name, sizeof(name), "%s", path);
     mkdir(dirname(name), 0755);
     snprintf(name, sizeof(name), "%s.lock", path);
-    control->lock_file = open(name, O_RDONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-    if (control->lock_file < 0)
-        return failure_set(failure, CAUSE_INVALID,
-                           "cannot create %s: %m; give --socket a path in a folder that you can write", name);
-    if (flock(control->lock_file, LOCK_EX | LOCK_NB) < 0)
+    if (listening->lock_file < 0)
+        listening->lock_file = open(name, O_RDONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    if (listening->lock_file < 0)
+        return failure_set(
+            failure, CAUSE_INVALID,
+            "cannot create %s: %m; give the socket a path in a folder that the daemon can write", name);
+    if (flock(listening->lock_file, LOCK_EX | LOCK_NB) < 0 || is_listened_on(listening))
         return failure_set(failure, CAUSE_INVALID,
                            "another gpurdmad serves %s; stop it, or give this one another --socket", path);
     struct stat existing;
     if (lstat(path, &existing) == 0 && (!S_ISSOCK(existing.st_mode) || unlink(path) < 0))
-        return failure_set(failure, CAUSE_INVALID,
-                           "%s exists and is not a socket that can be replaced; remove it, or give another "
-                           "--socket",
-                           path);
+        return failure_set(
+            failure, CAUSE_INVALID,
+            "%s exists and is not a socket that can be replaced; remove it, or give another path", path);
     return 0;
 }
 
-static int listen_on(struct control *control, const char *path, struct failure *failure)
+static bool find_group(const char *name, gid_t *gid)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    if (!*path || strlen(path) >= sizeof(address.sun_path))
+    char *end;
+    unsigned long number = strtoul(name, &end, 10);
+    const struct group *group = getgrnam(name);
+    *gid = group ? group->gr_gid : (gid_t)number;
+    return group || (*name >= '0' && *name <= '9' && !*end && number < (gid_t)-1);
+}
+
+int listening_set_access(struct listening *listening, const char *group, unsigned mode,
+                         struct failure *failure)
+{
+    gid_t gid;
+    if (listening->inherited)
+        return 0;
+    if (group && !find_group(group, &gid))
+        return failure_set(failure, CAUSE_INVALID, "there is no group '%.60s' for %s; see 'getent group'",
+                           group, listening->path);
+    if (group && lchown(listening->path, (uid_t)-1, gid) < 0)
         return failure_set(failure, CAUSE_INVALID,
-                           "the socket's path must have 1 to %zu bytes; give another --socket",
-                           sizeof(address.sun_path) - 1);
-    memcpy(address.sun_path, path, strlen(path));
-    if (claim_path(control, path, failure) < 0)
+                           "cannot give %s to the group '%.60s': %m; make the daemon's user a member of it",
+                           listening->path, group);
+    if (mode && chmod(listening->path, mode) < 0)
+        return failure_set(failure, CAUSE_INVALID, "cannot set the mode of %s: %m", listening->path);
+    return 0;
+}
+
+/* Nobody can connect before listen(), so the access is right from the first moment. */
+static int make_socket(struct listening *listening, const struct socket_spec *spec, struct failure *failure)
+{
+    struct sockaddr_un address = address_of(listening);
+    if (claim_path(listening, failure) < 0)
         return -EINVAL;
-    control->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (control->listener < 0 || bind(control->listener, (struct sockaddr *)&address, sizeof(address)) < 0 ||
-        listen(control->listener, SOMAXCONN) < 0)
-        return failure_set(failure, CAUSE_INVALID, "cannot listen on %s: %m; give another --socket", path);
-    return 0;
-}
-
-/* A shared region takes a descriptor and a mapping, and no client gets more than half of either. Regions may
- * overlap, so a client may map more than there is memory, but not so much that addresses run out. */
-static void set_quotas(struct control *control)
-{
-    struct rlimit descriptors = {0};
-    struct sysinfo machine = {0};
-    char mappings[32] = "65530";
-    getrlimit(RLIMIT_NOFILE, &descriptors);
-    sysinfo(&machine);
-    FILE *file = fopen("/proc/sys/vm/max_map_count", "re");
-    if (file) {
-        if (!fgets(mappings, sizeof(mappings), file))
-            log_debug("cannot read vm.max_map_count");
-        fclose(file);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof(address)) == 0) {
+        listening->fd = fd;
+        if (listening_set_access(listening, spec->group, spec->mode, failure) < 0)
+            return -EINVAL;
+        if (listen(fd, SOMAXCONN) == 0)
+            return 0;
     }
-    control->descriptors_each = MIN(descriptors.rlim_cur, strtoull(mappings, NULL, 10)) / 2;
-    control->mapped_bytes_each =
-        MAX(4 * ((uint64_t)machine.totalram + machine.totalswap) * machine.mem_unit, MIB * MIB);
+    failure_set(failure, CAUSE_INVALID, "cannot listen on %s: %m; give another path", spec->path);
+    if (fd >= 0 && listening->fd < 0)
+        close(fd);
+    return -EINVAL;
 }
 
-int control_open(struct node *node, struct failure *failure)
+static bool inherit_socket(struct listening *listening)
 {
-    struct control *control = node->control = calloc(1, sizeof(*control));
-    if (!control)
-        return failure_set(failure, CAUSE_NO_MEMORY, "out of memory");
-    control->node = node;
-    set_quotas(control);
-    control->own_pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
-    if (listen_on(control, node->options.socket, failure) < 0)
-        return -EINVAL;
-    control->accepting =
-        event_new(node->events, control->listener, EV_READ | EV_PERSIST, accept_client, control);
-    control->retrying = evtimer_new(node->events, resume_accepting, control);
-    if (!control->accepting || !control->retrying || event_add(control->accepting, NULL) < 0)
+    for (int i = 0; i < listening->node->control->inherited_count; i++) {
+        int fd = SD_LISTEN_FDS_START + i;
+        if (sd_is_socket_unix(fd, SOCK_STREAM, true, listening->path, 0) > 0) {
+            evutil_make_socket_nonblocking(fd);
+            listening->fd = fd;
+            return true;
+        }
+    }
+    return false;
+}
+
+static struct listening *describe(struct node *node, const struct socket_spec *spec)
+{
+    list_for_each (struct listening, known, &node->control->sockets, in_control)
+        if (!strcmp(known->path, spec->path) &&
+            (known->accepting || (!strcmp(known->name, spec->name) && known->admin == spec->admin)))
+            return known;
+    struct listening *listening = malloc(sizeof(*listening));
+    if (!listening)
+        return NULL;
+    *listening = (struct listening){.node = node, .admin = spec->admin, .fd = -1, .lock_file = -1};
+    snprintf(listening->name, sizeof(listening->name), "%s", spec->name);
+    snprintf(listening->path, sizeof(listening->path), "%s", spec->path);
+    list_append(&node->control->sockets, &listening->in_control);
+    return listening;
+}
+
+static int start_accepting(struct listening *listening, struct failure *failure)
+{
+    struct event_base *events = listening->node->events;
+    listening->accepting = event_new(events, listening->fd, EV_READ | EV_PERSIST, accept_client, listening);
+    listening->retrying = evtimer_new(events, resume_accepting, listening);
+    if (!listening->accepting || !listening->retrying || event_add(listening->accepting, NULL) < 0)
         return failure_set(failure, CAUSE_NO_MEMORY, "out of memory");
     return 0;
 }
 
-void control_stop_listening(struct node *node)
+int listening_open(struct node *node, const struct socket_spec *spec, struct listening **opened,
+                   struct failure *failure)
 {
-    struct control *control = node->control;
-    if (!control || !control->accepting)
-        return;
-    event_free(control->accepting);
-    if (control->retrying)
-        event_free(control->retrying);
-    control->accepting = NULL;
-    unlink(node->options.socket);
-    close(control->listener);
+    if (!*spec->path || strlen(spec->path) >= sizeof((*opened)->path))
+        return failure_set(failure, CAUSE_INVALID, "a socket's path must have 1 to %zu bytes; give another",
+                           sizeof((*opened)->path) - 1);
+    struct listening *listening = describe(node, spec);
+    if (!listening)
+        return failure_set(failure, CAUSE_NO_MEMORY, "out of memory");
+    if (listening->accepting)
+        return failure_set(failure, CAUSE_INVALID, "%s is already the socket of '%s'; give each its own path",
+                           spec->path, listening->name);
+    listening->inherited = inherit_socket(listening);
+    if ((!listening->inherited && make_socket(listening, spec, failure) < 0) ||
+        start_accepting(listening, failure) < 0) {
+        listening_close(listening);
+        return -EINVAL;
+    }
+    *opened = listening;
+    return 0;
 }
 
-void control_close(struct node *node)
+/* The supervisor's socket stays open, and queues those who come for the next daemon. */
+void listening_close(struct listening *listening)
 {
-    close(node->control->own_pidfd);
-    close(node->control->lock_file);
-    free(node->control);
+    if (listening->accepting)
+        event_free(listening->accepting);
+    if (listening->retrying)
+        event_free(listening->retrying);
+    if (listening->fd >= 0 && !listening->inherited) {
+        unlink(listening->path);
+        close(listening->fd);
+    }
+    /* A stopping daemon holds its successor off until it has gone. */
+    if (listening->lock_file >= 0 && !listening->node->stopping) {
+        close(listening->lock_file);
+        listening->lock_file = -1;
+    }
+    listening->accepting = listening->retrying = NULL;
+    listening->fd = -1;
+}
+
+void listening_report_unused(struct node *node)
+{
+    for (int fd = SD_LISTEN_FDS_START; fd < SD_LISTEN_FDS_START + node->control->inherited_count; fd++) {
+        bool used = false;
+        list_for_each (struct listening, listening, &node->control->sockets, in_control)
+            used |= listening->fd == fd;
+        struct sockaddr_un address = {0};
+        if (!used && getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address) - 1}) == 0)
+            log_warning("nobody serves the supervisor's socket '%s'; give a socket in the settings that path",
+                        address.sun_family == AF_UNIX ? address.sun_path : "");
+    }
 }

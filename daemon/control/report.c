@@ -150,8 +150,7 @@ static json_t *report_trace(struct node *node)
     return trace_report(node);
 }
 
-/* Takes the report. */
-static void reply_report(struct client *client, uint64_t serial, json_t *report)
+void reply_report(struct client *client, uint64_t serial, json_t *report)
 {
     Ctl__Reply reply = CTL__REPLY__INIT;
     if ((reply.json = json_dumps(report, JSON_COMPACT)))

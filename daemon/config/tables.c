@@ -1,0 +1,9 @@
+/* Every area's settings, in the order of --help and of a reload's hooks. */
+#include "daemon/config/settings.h"
+
+extern const struct setting_table general_settings;
+
+const struct setting_table *const setting_tables[] = {
+    &general_settings,
+};
+const size_t setting_table_count = ARRAY_SIZE(setting_tables);

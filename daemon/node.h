@@ -10,21 +10,11 @@
 #include <pthread.h>
 
 #include "daemon/base/tasks.h"
+#include "daemon/config/options.h"
 #include "daemon/engine/loop.h"
-#include "daemon/planner/costs.h"
 #include "proto/token.h"
 
 #define RAILS_MAX 16
-
-struct options {
-    const char *socket;
-    const char *listen, *advertise, *key_file; /* NULL if not given */
-    uint64_t peer_timeout;                     /* ns within which a silent peer is reported */
-    uint64_t restart_wait;                     /* ns that others wait for this daemon's successor */
-    uint64_t staging_bytes;
-    bool verbs;
-    struct costs costs;
-};
 
 /* clang-format off */
 #define COUNTERS(X) \
@@ -72,6 +62,7 @@ struct node {
     struct staging *pool;
     struct memcpy_channel *memcpy;
     struct trace *trace;
+    struct monitor *monitor;
     struct peers *peers;
     struct verbs *verbs;
     struct agent *agent;

@@ -9,6 +9,7 @@
 
 #define GPURDMA_VERSION "0.1.0"
 #define DEFAULT_SOCKET "/run/gpurdma/gpurdma.sock"
+#define ADMIN_SUFFIX ".admin" /* after the socket's path, it gives the admin socket's */
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))

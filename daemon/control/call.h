@@ -48,6 +48,10 @@ void call_query(const struct call *call);
 /* report.c */
 void call_report(const struct call *call);
 void call_ping(const struct call *call);
+/* Takes the report. */
+void reply_report(struct client *client, uint64_t serial, json_t *report);
+/* operate.c */
+void call_operate(const struct call *call);
 /* plans.c */
 void call_explain(const struct call *call);
 void call_set_costs(const struct call *call);

@@ -135,11 +135,12 @@ static struct client *allocate(struct node *node)
     return client;
 }
 
-struct client *client_new(struct node *node, pid_t pid, uid_t uid)
+struct client *client_new(struct node *node, struct listening *arrived_on, pid_t pid, uid_t uid)
 {
     struct client *client = allocate(node);
     if (!client)
         return NULL;
+    client->arrived_on = arrived_on;
     client->pid = pid;
     client->uid = uid;
     client->greeting.fire = expel_silent;

@@ -19,6 +19,7 @@ struct client {
     uint64_t id;
 
     /* The tenant. */
+    struct listening *arrived_on; /* NULL for a proxy */
     pid_t pid;
     uid_t uid;
     char job[64];
@@ -46,7 +47,7 @@ struct client {
     uint64_t requests, bytes;
 };
 
-struct client *client_new(struct node *node, pid_t pid, uid_t uid);
+struct client *client_new(struct node *node, struct listening *arrived_on, pid_t pid, uid_t uid);
 /* One that stands for a peer. It has no socket, rings or regions, and is not among the node's clients. */
 struct client *client_new_proxy(struct node *node, const char *address);
 

@@ -6,8 +6,9 @@
 
 struct control {
     struct node *node;
-    int listener, lock_file;
-    struct event *accepting, *retrying;
+    struct list sockets;                          /* struct listening, open or closed */
+    struct listening *main_socket, *admin_socket; /* the second may be NULL */
+    int inherited_count;                          /* of sockets from the supervisor */
     uint64_t last_client_id;
     unsigned client_count;
     uint64_t descriptors_each, mapped_bytes_each; /* what one client's regions may hold */
@@ -20,7 +21,7 @@ struct control {
     struct task exiting;
 };
 
-/* listener.c, on the control thread. */
+/* control.c, on the control thread. */
 int control_open(struct node *node, struct failure *failure);
 void control_stop_listening(struct node *node);
 void control_close(struct node *node);

@@ -4,6 +4,7 @@
 #include "daemon/channels/gpu/gpu.h"
 #include "daemon/control/call.h"
 #include "daemon/control/control.h"
+#include "daemon/control/listener.h"
 #include "daemon/control/socket.h"
 #include "proto/text.h"
 
@@ -92,24 +93,25 @@ static void call_close(const struct call *call)
 
 static const struct {
     void (*handle)(const struct call *call);
-    bool needs_rings;
+    bool needs_rings, admin;
 } handlers[] = {
-    [CTL__CALL__BODY_HELLO] = {call_hello, false},
-    [CTL__CALL__BODY_ADD] = {call_register, true},
-    [CTL__CALL__BODY_SET_BOUNCE] = {call_set_bounce, true},
-    [CTL__CALL__BODY_RELEASE] = {call_release, true},
-    [CTL__CALL__BODY_SHARE] = {call_share, true},
-    [CTL__CALL__BODY_REVOKE] = {call_revoke, true},
-    [CTL__CALL__BODY_ATTACH] = {call_attach, true},
-    [CTL__CALL__BODY_QUERY] = {call_query, true},
-    [CTL__CALL__BODY_OPEN_LEASE] = {call_open_lease, true},
-    [CTL__CALL__BODY_SET_QUEUE] = {call_set_queue, true},
-    [CTL__CALL__BODY_RESTATED] = {call_restated, true},
-    [CTL__CALL__BODY_CLOSE] = {call_close, false},
-    [CTL__CALL__BODY_REPORT] = {call_report, false},
-    [CTL__CALL__BODY_PING] = {call_ping, false},
-    [CTL__CALL__BODY_EXPLAIN] = {call_explain, true},
-    [CTL__CALL__BODY_SET_COSTS] = {call_set_costs, false},
+    [CTL__CALL__BODY_HELLO] = {call_hello, .needs_rings = false},
+    [CTL__CALL__BODY_ADD] = {call_register, .needs_rings = true},
+    [CTL__CALL__BODY_SET_BOUNCE] = {call_set_bounce, .needs_rings = true},
+    [CTL__CALL__BODY_RELEASE] = {call_release, .needs_rings = true},
+    [CTL__CALL__BODY_SHARE] = {call_share, .needs_rings = true},
+    [CTL__CALL__BODY_REVOKE] = {call_revoke, .needs_rings = true},
+    [CTL__CALL__BODY_ATTACH] = {call_attach, .needs_rings = true},
+    [CTL__CALL__BODY_QUERY] = {call_query, .needs_rings = true},
+    [CTL__CALL__BODY_OPEN_LEASE] = {call_open_lease, .needs_rings = true},
+    [CTL__CALL__BODY_SET_QUEUE] = {call_set_queue, .needs_rings = true},
+    [CTL__CALL__BODY_RESTATED] = {call_restated, .needs_rings = true},
+    [CTL__CALL__BODY_CLOSE] = {call_close, .needs_rings = false},
+    [CTL__CALL__BODY_REPORT] = {call_report, .needs_rings = false},
+    [CTL__CALL__BODY_OPERATE] = {call_operate, .admin = true},
+    [CTL__CALL__BODY_PING] = {call_ping, .needs_rings = false},
+    [CTL__CALL__BODY_EXPLAIN] = {call_explain, .needs_rings = true},
+    [CTL__CALL__BODY_SET_COSTS] = {call_set_costs, .needs_rings = false},
 };
 
 static int check_call(const struct call *call, size_t kind, struct failure *failure)
@@ -121,6 +123,10 @@ static int check_call(const struct call *call, size_t kind, struct failure *fail
         return failure_set(failure, CAUSE_INVALID, "the first call, and no other, must be a Hello");
     if (handlers[kind].needs_rings && !call->client->intake.rings)
         return failure_set(failure, CAUSE_INVALID, "this call needs a Hello with rings");
+    if (handlers[kind].admin && !call->client->arrived_on->admin)
+        return failure_set(failure, CAUSE_NOT_PERMITTED,
+                           "this needs the admin socket, %s; run it as root or as the daemon's user",
+                           call->client->node->options.admin_socket);
     if (call->message->fds_lost)
         return failure_set(failure, CAUSE_NO_MEMORY,
                            "the daemon is out of descriptors; release some regions, or raise LimitNOFILE=");

@@ -152,7 +152,7 @@ static int open_pidfd(int fd, pid_t pid)
     return pid > 0 ? (int)syscall(SYS_pidfd_open, pid, 0) : -1;
 }
 
-void socket_serve(struct node *node, int fd)
+void socket_serve(struct node *node, int fd, struct listening *arrived_on)
 {
     struct ucred peer;
     struct client_socket *socket = calloc(1, sizeof(*socket));
@@ -173,7 +173,7 @@ void socket_serve(struct node *node, int fd)
 
     node_lock(node);
     struct client *client =
-        socket->readable && socket->writable ? client_new(node, peer.pid, peer.uid) : NULL;
+        socket->readable && socket->writable ? client_new(node, arrived_on, peer.pid, peer.uid) : NULL;
     if (client) {
         socket->client = client_ref(client);
         client->socket = socket;

@@ -4,7 +4,7 @@
 #include "daemon/control/client.h"
 
 /* On the control thread, without the lock. Takes fd, and makes a client for it. */
-void socket_serve(struct node *node, int fd);
+void socket_serve(struct node *node, int fd, struct listening *arrived_on);
 
 /* On any thread; all do nothing once the socket is closed. */
 void socket_send(struct client *client, const Ctl__Reply *reply, const int *fds, size_t fd_count);

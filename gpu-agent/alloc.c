@@ -4,9 +4,6 @@
  * and in another container, and a legacy IPC handle may not. */
 #include "gpu-agent/memory.h"
 
-/* The driver packs smaller allocations into shared blocks, and an export exposes the whole block. */
-#define BLOCK_BYTES (2 * MIB)
-
 static bool suits_vmm(const struct gpu_memory *memory)
 {
     return memory_device_has(memory, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
@@ -47,7 +44,7 @@ static CUresult allocate_vmm(struct gpu_memory *memory)
         cuda->cuMemGetAllocationGranularity(&unit, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     if (result)
         return result;
-    unit = MAX(unit, BLOCK_BYTES);
+    unit = MAX(unit, MEMORY_BLOCK_BYTES);
     size_t size = roundup(memory->size, unit);
     CUmemGenericAllocationHandle handle;
     result = cuda->cuMemCreate(&handle, size, &properties, 0);
@@ -61,7 +58,7 @@ static CUresult allocate_vmm(struct gpu_memory *memory)
 
 static CUresult allocate_plain(struct gpu_memory *memory)
 {
-    size_t size = roundup(memory->size, BLOCK_BYTES);
+    size_t size = roundup(memory->size, MEMORY_BLOCK_BYTES);
     CUresult result = memory->cuda->cuMemAlloc(&memory->address, size);
     memory->kind = MEMORY_PLAIN;
     memory->allocated = result ? 0 : size;

@@ -1,6 +1,7 @@
 #include "gpu-agent/driver.h"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -101,16 +102,41 @@ const struct cuda_driver *cuda_driver(void)
     return cuda_driver_problem() ? NULL : &driver;
 }
 
+static int count_loads(struct dl_phdr_info *info, size_t size, void *loads)
+{
+    (void)size;
+    *(unsigned long long *)loads = info->dlpi_adds;
+    return 1;
+}
+
+/* Even RTLD_NOLOAD searches the disk, so it is tried again only once another library has been loaded. A
+ * driver that is found is never closed. */
+static PFN_cuDeviceGetCount_v2000 find_loaded_driver(void)
+{
+    static PFN_cuDeviceGetCount_v2000 found;
+    static unsigned long long loads_seen;
+    unsigned long long loads = 0;
+    PFN_cuDeviceGetCount_v2000 get_count = __atomic_load_n(&found, __ATOMIC_ACQUIRE);
+    if (get_count)
+        return get_count;
+    dl_iterate_phdr(count_loads, &loads);
+    if (loads == __atomic_load_n(&loads_seen, __ATOMIC_RELAXED))
+        return NULL;
+    void *library = dlopen(LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
+    get_count = library ? dlsym(library, "cuDeviceGetCount") : NULL;
+    if (get_count)
+        __atomic_store_n(&found, get_count, __ATOMIC_RELEASE);
+    else
+        __atomic_store_n(&loads_seen, loads, __ATOMIC_RELAXED);
+    return get_count;
+}
+
+/* The driver is asked every time, since it stops serving in a forked child. */
 bool cuda_driver_in_process(void)
 {
-    void *library = dlopen(LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
-    if (!library)
-        return false;
-    PFN_cuDeviceGetCount_v2000 get_count = dlsym(library, "cuDeviceGetCount");
+    PFN_cuDeviceGetCount_v2000 get_count = find_loaded_driver();
     int count;
-    bool initialised = get_count && get_count(&count) == CUDA_SUCCESS;
-    dlclose(library);
-    return initialised;
+    return get_count && get_count(&count) == CUDA_SUCCESS;
 }
 
 const char *cuda_error_name(CUresult result)

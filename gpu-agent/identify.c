@@ -1,21 +1,23 @@
 /* Finding out what kind of memory an address names. */
 #include "gpu-agent/memory.h"
+#include "gpu-agent/work.h"
 
 struct pointer {
     unsigned type, managed;
     int ordinal;
     CUcontext context;
     CUmemoryPool pool;
+    unsigned long long buffer_id;
 };
 
 /* An address that CUDA does not know is no error: its type is 0. */
 static CUresult describe(const struct cuda_driver *cuda, CUdeviceptr address, struct pointer *pointer)
 {
-    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_IS_MANAGED,
                                    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_CONTEXT,
-                                   CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE};
-    void *values[] = {&pointer->type, &pointer->managed, &pointer->ordinal, &pointer->context,
-                      &pointer->pool};
+                                   CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, CU_POINTER_ATTRIBUTE_BUFFER_ID};
+    void *values[] = {&pointer->type,    &pointer->managed, &pointer->ordinal,
+                      &pointer->context, &pointer->pool,    &pointer->buffer_id};
     *pointer = (struct pointer){0};
     return cuda->cuPointerGetAttributes(ARRAY_SIZE(names), names, values, address);
 }
@@ -80,18 +82,39 @@ static int identify_on_gpu(CUdeviceptr address, size_t size, const struct pointe
     return 0;
 }
 
-int gpu_identify(void *address, size_t size, struct gpu_memory **memory, struct failure *failure)
+/* Returns 1 for GPU memory and 0 for host memory. */
+static int look_up(const void *address, struct pointer *pointer, struct failure *failure)
 {
     const struct cuda_driver *cuda = cuda_driver_in_process() ? cuda_driver() : NULL;
-    struct pointer pointer = {0};
-    CUresult result = cuda ? describe(cuda, (uintptr_t)address, &pointer) : CUDA_SUCCESS;
+    if (!cuda)
+        return 0;
+    CUresult result = describe(cuda, (uintptr_t)address, pointer);
     if (result)
         return failure_set(failure, CAUSE_GPU_FAILED,
                            "CUDA cannot tell what memory %p is (%s); look for an earlier CUDA error in this "
                            "program",
                            address, cuda_error_name(result));
-    if (pointer.type == CU_MEMORYTYPE_DEVICE || pointer.managed)
+    return pointer->type == CU_MEMORYTYPE_DEVICE || pointer->managed;
+}
+
+int gpu_identify(void *address, size_t size, struct gpu_memory **memory, struct failure *failure)
+{
+    struct pointer pointer = {0};
+    int found = look_up(address, &pointer, failure);
+    if (found > 0)
         return identify_on_gpu((uintptr_t)address, size, &pointer, memory, failure);
-    *memory = NULL;
+    if (!found)
+        *memory = NULL;
+    return found;
+}
+
+int gpu_pointer_query(const void *address, struct gpu_pointer *pointer, struct failure *failure)
+{
+    struct pointer known = {0};
+    int found = look_up(address, &known, failure);
+    if (found < 0)
+        return found;
+    *pointer = found ? (struct gpu_pointer){true, MAX(known.ordinal, 0), known.context, known.buffer_id}
+                     : (struct gpu_pointer){0};
     return 0;
 }

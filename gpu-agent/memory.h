@@ -4,6 +4,9 @@
 #include "gpu-agent/driver.h"
 #include "gpu-agent/gpu.h"
 
+/* The driver packs smaller allocations into shared blocks, and an export exposes the whole block. */
+#define MEMORY_BLOCK_BYTES (2 * MIB)
+
 enum memory_kind {
     MEMORY_PLAIN, /* cuMemAlloc */
     MEMORY_VMM,   /* cuMemCreate, in one chunk or many */

@@ -17,7 +17,7 @@ struct gpu_pointer {
     uint64_t buffer_id; /* of the allocation or VMM chunk; never reused in this process */
 };
 
-/* Takes a few nanoseconds in a process without CUDA, and one call of the driver otherwise. */
+/* It makes no system call, and never loads CUDA into a process that lacks it. */
 int gpu_pointer_query(const void *address, struct gpu_pointer *pointer, struct failure *failure);
 
 /* A queue on a private non-blocking stream. Its work runs in order. */

@@ -61,3 +61,10 @@ static inline unsigned reduce_partial_bytes(unsigned type, unsigned op)
         return bytes;
     return bytes == 1 ? 4 : 2 * bytes;
 }
+
+/* If not, a partial is a final value, and it does not matter which of the two an input or output is called.
+ */
+static inline bool reduce_partials_differ(unsigned type, unsigned op)
+{
+    return op == REDUCE_AVERAGE || reduce_partial_bytes(type, op) != reduce_type_bytes(type);
+}

@@ -1,5 +1,5 @@
-/* The layout kernels, compiled, for cuModuleLoadData. */
+/* The kernels, compiled, for cuModuleLoadData. Each image is NULL if the build had no nvcc. */
 #pragma once
 
-/* NULL if the build had no nvcc. */
-extern const void *const layout_kernels_image;
+extern const void *const layout_kernels_image; /* the agent's */
+extern const void *const reduce_kernels_image; /* the library's */

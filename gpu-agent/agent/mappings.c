@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "gpu-agent/foreign.h"
 #include "proto/agent_ring.h"
 #include "proto/shm.h"
 
@@ -28,18 +29,11 @@ void mappings_init(struct mappings *mappings, const struct gpus *gpus)
     list_init(&mappings->all);
 }
 
-static CUresult allow(const struct cuda_driver *cuda, const struct mapping *mapping, const struct gpu *gpu)
-{
-    CUmemAccessDesc access = {.location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu->ordinal},
-                              .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    return cuda->cuMemSetAccess(mapping->base, mapping->size, &access, 1);
-}
-
 /* Peer access between contexts does not cover VMM memory. As there, a failure costs only speed. */
 static void allow_peer(const struct gpus *gpus, const struct mapping *mapping, const struct gpu *peer)
 {
     if (mapping->kind == MAPPING_VMM && peer->open && gpu_can_reach(gpus, peer, mapping->gpu))
-        allow(gpus->cuda, mapping, peer);
+        foreign_allow(gpus->cuda, (struct foreign){mapping->base, mapping->size}, peer->ordinal);
 }
 
 static int open_gpu_once(struct mappings *mappings, struct gpu *gpu, struct failure *failure)
@@ -83,15 +77,6 @@ static void keep(struct mappings *mappings, struct mapping *mapping, int place, 
     pthread_mutex_unlock(&mappings->lock);
 }
 
-static CUresult unmap_chunks(const struct cuda_driver *cuda, const struct mapping *mapping)
-{
-    CUdeviceptr at = mapping->base;
-    CUresult result = CUDA_SUCCESS;
-    for (size_t i = 0; i < mapping->chunks_mapped && !result; at += mapping->chunk_sizes[i++])
-        result = cuda->cuMemUnmap(at, mapping->chunk_sizes[i]);
-    return result ? result : cuda->cuMemAddressFree(mapping->base, mapping->size);
-}
-
 /* Undoes as much as was done. */
 static CUresult mapping_free(const struct cuda_driver *cuda, struct mapping *mapping)
 {
@@ -100,7 +85,8 @@ static CUresult mapping_free(const struct cuda_driver *cuda, struct mapping *map
         if (mapping->kind == MAPPING_LEGACY)
             result = cuda->cuIpcCloseMemHandle(mapping->base);
         else if (mapping->kind == MAPPING_VMM)
-            result = unmap_chunks(cuda, mapping);
+            result = foreign_unmap_chunks(cuda, (struct foreign){mapping->base, mapping->size},
+                                          mapping->chunk_sizes, mapping->chunks_mapped);
         else if (mapping->kind == MAPPING_PINNED)
             result = cuda->cuMemHostUnregister((void *)mapping->base);
         if (!result && mapping->kind >= MAPPING_PINNED)
@@ -110,59 +96,20 @@ static CUresult mapping_free(const struct cuda_driver *cuda, struct mapping *map
     return result;
 }
 
-static CUresult open_legacy(const struct cuda_driver *cuda, struct mapping *mapping,
-                            ProtobufCBinaryData bytes)
-{
-    CUipcMemHandle handle;
-    CUdeviceptr address, base;
-    size_t size;
-    mapping->kind = MAPPING_LEGACY;
-    if (bytes.len != sizeof(handle))
-        return CUDA_ERROR_INVALID_VALUE;
-    memcpy(&handle, bytes.data, sizeof(handle));
-    CUresult result = cuda->cuIpcOpenMemHandle(&address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-    if (result)
-        return result;
-    mapping->base = address;
-    result = cuda->cuMemGetAddressRange(&base, &size, address);
-    if (!result)
-        mapping->size = base + size - address;
-    return result;
-}
-
-/* The driver refuses to map more than the chunk has, which checks the client's word for its size. */
-static CUresult map_chunk(const struct cuda_driver *cuda, CUdeviceptr address, uint64_t size, int fd)
-{
-    CUmemGenericAllocationHandle handle;
-    CUresult result = cuda->cuMemImportFromShareableHandle(&handle, (void *)(uintptr_t)fd,
-                                                           CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-    if (result)
-        return result;
-    result = cuda->cuMemMap(address, size, 0, handle, 0);
-    cuda->cuMemRelease(handle); /* the mapping keeps the memory */
-    return result;
-}
-
-static CUresult open_chunks(const struct cuda_driver *cuda, struct mapping *mapping,
+static CUresult open_export(const struct cuda_driver *cuda, struct mapping *mapping,
                             const Agt__OpenGpu *export, const int *fds)
 {
-    CUdeviceptr at;
-    mapping->kind = MAPPING_VMM;
-    for (size_t i = 0; i < export->n_chunk_sizes; i++)
-        if (!export->chunk_sizes[i] ||
-            __builtin_add_overflow(mapping->size, export->chunk_sizes[i], &mapping->size))
-            return CUDA_ERROR_INVALID_VALUE;
-    CUresult result = cuda->cuMemAddressReserve(&at, mapping->size, 0, 0, 0);
-    if (result)
-        return result;
-    mapping->base = at;
-    for (size_t i = 0; i < export->n_chunk_sizes; at += export->chunk_sizes[i++]) {
-        result = map_chunk(cuda, at, export->chunk_sizes[i], fds[i]);
-        if (result)
-            return result;
-        mapping->chunk_sizes[mapping->chunks_mapped++] = export->chunk_sizes[i];
-    }
-    return allow(cuda, mapping, mapping->gpu);
+    struct foreign opened = {0};
+    size_t count = export->n_chunk_sizes;
+    CUresult result =
+        count ? foreign_map_chunks(cuda, export->chunk_sizes, fds, count, mapping->gpu->ordinal, &opened)
+              : foreign_open_legacy(cuda, export->ipc_handle.data, export->ipc_handle.len, &opened);
+    mapping->kind = count ? MAPPING_VMM : MAPPING_LEGACY;
+    mapping->base = opened.base;
+    mapping->size = opened.size;
+    for (; mapping->chunks_mapped < count; mapping->chunks_mapped++)
+        mapping->chunk_sizes[mapping->chunks_mapped] = export->chunk_sizes[mapping->chunks_mapped];
+    return result;
 }
 
 int mappings_open_gpu(struct mappings *mappings, const Agt__OpenGpu *export, const int *fds,
@@ -172,8 +119,7 @@ int mappings_open_gpu(struct mappings *mappings, const Agt__OpenGpu *export, con
     struct mapping *mapping = mapping_new(mappings, export->uuid, export->n_chunk_sizes, failure);
     if (!mapping)
         return cause_status(failure->cause);
-    CUresult result = export->n_chunk_sizes ? open_chunks(cuda, mapping, export, fds)
-                                            : open_legacy(cuda, mapping, export->ipc_handle);
+    CUresult result = open_export(cuda, mapping, export, fds);
     if (!result) {
         keep(mappings, mapping, mapping->gpu->ordinal, opened);
         return 0;

@@ -50,7 +50,7 @@ static void destroy(void *object)
     if (buffer->region)
         buffer_release(buffer);
     if (buffer->gpu)
-        gpu_memory_free(buffer->gpu);
+        gpu_memory_delete(buffer->gpu);
     if (buffer->kind == MEMORY_MALLOC)
         free(buffer->address);
     free(buffer);

@@ -96,7 +96,7 @@ struct gpu_memory *gpu_memory_new(enum memory kind, size_t size, uint8_t **addre
     return memory;
 }
 
-void gpu_memory_free(struct gpu_memory *memory)
+void gpu_memory_delete(struct gpu_memory *memory)
 {
     const struct cuda_driver *cuda = cuda_driver();
     gpu_enter();
@@ -131,7 +131,7 @@ struct gpu_memory *gpu_memory_new(enum memory kind, size_t size, uint8_t **addre
     fail_because("%s", gpu_problem());
 }
 
-void gpu_memory_free(struct gpu_memory *memory)
+void gpu_memory_delete(struct gpu_memory *memory)
 {
     (void)memory;
     fail_because("%s", gpu_problem());

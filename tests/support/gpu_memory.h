@@ -5,7 +5,7 @@
 
 /* For the kinds that gpurdma_alloc does not make. */
 struct gpu_memory *gpu_memory_new(enum memory kind, size_t size, uint8_t **address);
-void gpu_memory_free(struct gpu_memory *memory);
+void gpu_memory_delete(struct gpu_memory *memory);
 
 /* Either side may be host or GPU memory. Complete on return. */
 void gpu_memory_copy(void *dst, const void *src, size_t size);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "client-lib/lease.h"
+#include "client-lib/names.h"
 #include "client-lib/prepared.h"
 #include "client-lib/sized.h"
 
@@ -42,6 +43,7 @@ static void client_free(gpurdma_client *client, bool forked)
     prepared_free_all(client);
     regions_free(client, forked);
     leases_free(client);
+    names_free(client);
     link_free(&client->link);
     requests_free(&client->requests, forked);
     if (!forked) {
@@ -63,6 +65,9 @@ int gpurdma_open(const struct gpurdma_open_opts *opts, gpurdma_client **client)
     if (options.job && strlen(options.job) >= JOB_MAX)
         return fail(-EINVAL, "the job label has %zu bytes; shorten it to %d", strlen(options.job),
                     JOB_MAX - 1);
+    const char *name_space = options.name_space ? options.name_space : secure_getenv("GPURDMA_NAMESPACE");
+    if (name_space && name_space_problem(name_space))
+        return fail(-EINVAL, "%s", name_space_problem(name_space));
 
     gpurdma_client *opened = calloc(1, sizeof(*opened));
     if (!opened)
@@ -74,6 +79,8 @@ int gpurdma_open(const struct gpurdma_open_opts *opts, gpurdma_client **client)
     list_init(&opened->attachments);
     list_init(&opened->prepared);
     link_init(&opened->link);
+    if (name_space)
+        memcpy(opened->link.name_space, name_space, strlen(name_space) + 1);
     progress_init(&opened->progress);
     status = requests_init(&opened->requests, opened);
     if (status == 0)

@@ -23,7 +23,7 @@ struct gpurdma_client {
     /* All that a restarted daemon is told again. The trees are tsearch's. */
     struct handles handles;
     struct list attachments;
-    void *mappings, *grants, *leases;
+    void *mappings, *grants, *leases, *names;
 };
 
 /* How many forks lie between this process and the one that loaded the library. */

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "client-lib/client.h"
+#include "proto/text.h"
 
 static int fail_connect(const char *path, int error)
 {
@@ -41,6 +42,7 @@ int greeting_send(gpurdma_client *client, bool restating, struct call *hello)
     body.oldest_version = CONTROL_VERSION_OLDEST;
     body.newest_version = CONTROL_VERSION;
     body.job = link->job;
+    body.name_space = link->name_space;
     body.rings = true;
     body.restating = restating;
     Ctl__Call call = CALL_OF(HELLO, hello, &body);
@@ -87,6 +89,7 @@ static int take_welcome(gpurdma_client *client, struct message *reply)
     link->lifelines[0] = message_take_fd(reply, 1);
     link->lifelines[1] = message_take_fd(reply, 2);
     memcpy(&link->node, welcome->node.data, sizeof(link->node));
+    text_clean(link->address, sizeof(link->address), welcome->address);
     link->wants_dmabuf = welcome->wants_dmabuf;
     link->wants_ipc = welcome->wants_ipc;
     pthread_mutex_unlock(&client->mutex);

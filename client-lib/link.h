@@ -7,6 +7,7 @@
 #include <pthread.h>
 
 #include "client-lib/calls.h"
+#include "proto/naming.h"
 #include "proto/token.h"
 
 #define JOB_MAX 64
@@ -30,6 +31,7 @@ struct link {
 
     /* Of the last Welcome. */
     struct node_id node;
+    char address[ADDRESS_MAX];
     bool wants_dmabuf, wants_ipc;
 
     /* The control thread's own. */
@@ -38,6 +40,7 @@ struct link {
     uint64_t parked_until;
     char *path;
     char job[JOB_MAX];
+    char name_space[NAME_SPACE_MAX];
 };
 
 void link_init(struct link *link);

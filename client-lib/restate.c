@@ -7,6 +7,7 @@
 #include "client-lib/client.h"
 #include "client-lib/grant.h"
 #include "client-lib/lease.h"
+#include "client-lib/names.h"
 #include "client-lib/outage.h"
 #include "client-lib/queue.h"
 
@@ -60,6 +61,8 @@ static int restate_rights(gpurdma_client *client)
     int status = leases_restate(client); /* first, so that no token works while its lease does not */
     if (status == 0)
         status = grants_restate(client);
+    if (status == 0)
+        status = names_restate(client);
     if (status == 0)
         status = queues_restate(client);
     pthread_mutex_unlock(&client->mutex);

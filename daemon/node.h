@@ -12,6 +12,7 @@
 #include "daemon/base/tasks.h"
 #include "daemon/config/options.h"
 #include "daemon/engine/loop.h"
+#include "daemon/names/names.h"
 #include "proto/token.h"
 
 #define RAILS_MAX 16
@@ -55,6 +56,7 @@ struct node {
     struct engine engine;
 
     struct list clients, links, transfers;
+    struct node_names names;
     unsigned rail_count; /* set by verbs_open, and fixed from then on */
 
     struct control *control;

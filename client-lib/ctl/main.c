@@ -22,6 +22,7 @@ static const struct verb {
     {"status", verb_status, "", 0, "the daemon's state and counters (the default)"},
     {"clients", verb_clients, "", 0, "the programs that use the daemon"},
     {"regions", verb_regions, "", 0, "their memory, the ways to it, and why"},
+    {"names", verb_names, "", 0, "the names that programs have published, or wait for"},
     {"peers", verb_peers, "", 0, "other nodes and the connections to them"},
     {"devices", verb_devices, "", 0, "RDMA rails and GPUs"},
     {"trace", verb_trace, "", 0, "the latest hops of staged copies, with their times"},

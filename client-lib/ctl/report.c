@@ -98,14 +98,26 @@ static void print_trace(json_t *answer)
     print_table(hops, keys, "no hops");
 }
 
+static void print_omitted(const json_t *answer)
+{
+    json_int_t omitted = json_integer_value(json_object_get(answer, "omitted"));
+    if (omitted)
+        printf("and %" JSON_INTEGER_FORMAT " more\n", omitted);
+}
+
+static void print_names(json_t *answer)
+{
+    static const char *const keys[] = {"uid", "namespace", "kind", "pid", "waiting", "job", "name", NULL};
+    print_table(json_object_get(answer, "names"), keys, "no names");
+    print_omitted(answer);
+}
+
 static void print_transfers(json_t *answer)
 {
     static const char *const keys[] = {"client", "request", "kind", "priority", "state", "done_bytes",
                                        "bytes",  "path",    "peer", "age_ms",   "job",   NULL};
     print_table(json_object_get(answer, "transfers"), keys, "no transfers");
-    json_int_t omitted = json_integer_value(json_object_get(answer, "omitted"));
-    if (omitted)
-        printf("and %" JSON_INTEGER_FORMAT " more\n", omitted);
+    print_omitted(answer);
 }
 
 int verb_status(const struct options *options, struct failure *failure)
@@ -121,6 +133,11 @@ int verb_clients(const struct options *options, struct failure *failure)
 int verb_regions(const struct options *options, struct failure *failure)
 {
     return report(options, print_regions, failure);
+}
+
+int verb_names(const struct options *options, struct failure *failure)
+{
+    return report(options, print_names, failure);
 }
 
 int verb_peers(const struct options *options, struct failure *failure)

@@ -6,6 +6,7 @@
 int verb_status(const struct options *options, struct failure *failure);
 int verb_clients(const struct options *options, struct failure *failure);
 int verb_regions(const struct options *options, struct failure *failure);
+int verb_names(const struct options *options, struct failure *failure);
 int verb_peers(const struct options *options, struct failure *failure);
 int verb_devices(const struct options *options, struct failure *failure);
 int verb_trace(const struct options *options, struct failure *failure);

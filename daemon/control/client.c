@@ -84,6 +84,7 @@ void client_close(struct client *client, bool dead)
     client->closing = true;
     client_end_restating(client);
     pending_drop_all(client);
+    names_drop_client(client);
     transfers_abort(node, &(struct transfer_match){.client = client}, CAUSE_CANCELLED);
     for (uint32_t number = 1; number < client->handles.capacity; number++) {
         struct handle *handle = handle_find(&client->handles, number);
@@ -129,6 +130,7 @@ static struct client *allocate(struct node *node)
     list_init(&client->pending);
     list_init(&client->grants);
     list_init(&client->leases);
+    names_init_client(client);
     waiter_init(&client->farewell, finish_closing);
     task_init(&client->expulsion, close_expelled);
     staged_init(client);

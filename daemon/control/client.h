@@ -6,6 +6,7 @@
 #include "daemon/channels/staged.h"
 #include "daemon/engine/intake.h"
 #include "daemon/memory/handle.h"
+#include "daemon/names/names.h"
 #include "proto/control.pb-c.h"
 #include "proto/message.h"
 
@@ -40,6 +41,7 @@ struct client {
     struct handles handles;
     struct flow *flows;
     struct list grants, leases;
+    struct client_names names;
     size_t granted_members, lease_count, layout_bytes;
     unsigned parts;                     /* of its spreads */
     uint64_t descriptors, mapped_bytes; /* that its regions hold */

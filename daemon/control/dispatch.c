@@ -18,6 +18,8 @@ static int accept_hello(const struct call *call, struct failure *failure)
                            "upgrade the older of the two",
                            hello->oldest_version, hello->newest_version, GPURDMA_VERSION,
                            CONTROL_VERSION_OLDEST, CONTROL_VERSION);
+    if (name_space_problem(hello->name_space))
+        return failure_set(failure, CAUSE_INVALID, "%s", name_space_problem(hello->name_space));
     if (!hello->rings)
         return 0;
     if (client->node->control->client_count > CLIENTS_MAX)
@@ -42,12 +44,14 @@ static void call_hello(const struct call *call)
     client->greeted = true;
     timer_clear(node, &client->greeting);
     text_clean(client->job, sizeof(client->job), hello->job);
+    text_clean(client->names.name_space, sizeof(client->names.name_space), hello->name_space);
     client->restating = hello->restating && hello->rings;
     node->registry->restating_clients += client->restating;
 
     Ctl__Welcome welcome = CTL__WELCOME__INIT;
     welcome.version = MIN(hello->newest_version, CONTROL_VERSION);
     welcome.node = (ProtobufCBinaryData){sizeof(node->id.bytes), node->id.bytes};
+    welcome.address = node->advertise;
     welcome.wants_dmabuf = node->rail_count > 0;
     welcome.wants_ipc = agent_is_available(node);
     Ctl__Reply reply = CTL__REPLY__INIT;
@@ -104,6 +108,9 @@ static const struct {
     [CTL__CALL__BODY_ATTACH] = {call_attach, .needs_rings = true},
     [CTL__CALL__BODY_QUERY] = {call_query, .needs_rings = true},
     [CTL__CALL__BODY_OPEN_LEASE] = {call_open_lease, .needs_rings = true},
+    [CTL__CALL__BODY_PUBLISH] = {call_publish, .needs_rings = true},
+    [CTL__CALL__BODY_UNPUBLISH] = {call_unpublish, .needs_rings = true},
+    [CTL__CALL__BODY_LOOKUP] = {call_lookup, .needs_rings = true},
     [CTL__CALL__BODY_SET_QUEUE] = {call_set_queue, .needs_rings = true},
     [CTL__CALL__BODY_RESTATED] = {call_restated, .needs_rings = true},
     [CTL__CALL__BODY_CLOSE] = {call_close, .needs_rings = false},

@@ -224,6 +224,8 @@ void call_report(const struct call *call)
     failure_set(&failure, CAUSE_VERSION, "gpurdmad %s has no such report; upgrade it", GPURDMA_VERSION);
     if (strcmp(topic, "devices") == 0)
         report_devices(call);
+    else if (strcmp(topic, "names") == 0)
+        reply_report(call->client, call->serial, names_report(call->client));
     else
         reply_failure(call->client, call->serial, &failure);
 }

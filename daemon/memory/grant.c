@@ -140,13 +140,16 @@ enum cause grant_open(struct client *client, const struct grant_id *id, struct r
     return CAUSE_NONE;
 }
 
+bool registry_awaits_restating(const struct node *node)
+{
+    return node->now < node->started + (node->registry->restating_clients ? GRACE_WHILE_RESTATING : GRACE);
+}
+
 enum cause grant_lookup(struct node *node, const struct grant_id *id, struct grant **grant)
 {
     struct grant *found = grant_find(node, id);
-    if (!found) {
-        uint64_t grace = node->registry->restating_clients ? GRACE_WHILE_RESTATING : GRACE;
-        return node->now < node->started + grace ? CAUSE_RETRY : CAUSE_UNKNOWN_GRANT;
-    }
+    if (!found)
+        return registry_awaits_restating(node) ? CAUSE_RETRY : CAUSE_UNKNOWN_GRANT;
     if (found->gate.closed)
         return found->gate.closed;
     *grant = found;

@@ -60,6 +60,8 @@ struct registry {
 
 int registry_open(struct node *node);
 void registry_close(struct node *node);
+/* The daemon has just started, so what it does not know may yet be restated. engine_changed marks the end. */
+bool registry_awaits_restating(const struct node *node);
 
 /* The secret has GRANT_SECRET_BYTES. Needs no lock. */
 void grant_id_from_secret(const uint8_t *secret, struct grant_id *id);

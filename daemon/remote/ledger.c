@@ -199,6 +199,10 @@ bool ledger_receive(struct link *link, const Peer__Message *message)
         return read_id(&message->resolved->grant, &id) && attached_resolved(link, &id, message->resolved);
     case PEER__MESSAGE__BODY_FORGET:
         return receive_forget(link, message->forget);
+    case PEER__MESSAGE__BODY_LOOKUP:
+    case PEER__MESSAGE__BODY_NAMED:
+    case PEER__MESSAGE__BODY_WITHDRAW:
+        return names_receive(link, message);
     case PEER__MESSAGE__BODY_DRAIN:
         return receive_drain(link, message->drain);
     case PEER__MESSAGE__BODY_DRAINED:
@@ -219,12 +223,13 @@ void ledger_init(struct link *link)
 {
     link->ledger = (struct ledger){0};
     list_init(&link->ledger.questions);
+    names_init_link(link);
     holders_init(link);
 }
 
 bool ledger_is_used(const struct link *link)
 {
-    return link->ledger.grants;
+    return !list_empty(&link->ledger.names.lookups) || link->ledger.grants;
 }
 
 void ledger_announce_stop(struct link *link)
@@ -245,6 +250,7 @@ void ledger_cut_off(struct link *link)
 
 void ledger_connected(struct link *link)
 {
+    names_link_connected(link);
     holders_ask_again(link);
     attached_ask_again(link);
     if (link->node->stopping)
@@ -262,6 +268,7 @@ void ledger_end(struct link *link, enum cause cause)
         lane->lost_writes = false;
     holders_end(link);
     proxy_end(link);
+    names_link_ended(link);
     atomics_end_applied(link);
     atomics_end_sent(link, cause);
     attached_end(link, cause);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/engine/loop.h"
+#include "daemon/names/names.h"
 #include "proto/cause.h"
 #include "proto/peer.pb-c.h"
 
@@ -17,6 +18,7 @@ struct ledger {
     struct atomic_log *applied; /* the peer's */
     struct proxy *proxy;        /* for the peer's errands */
     struct load load;
+    struct link_names names;
     uint64_t last_drain, last_resolve;
     struct timer fence_timer;
     bool peer_stopping;  /* so nothing new is begun */

@@ -59,6 +59,9 @@ struct node {
     struct node_names names;
     unsigned rail_count; /* set by verbs_open, and fixed from then on */
 
+    struct list tenants;
+    struct bindings *bindings;
+
     struct control *control;
     struct registry *registry;
     struct staging *pool;

@@ -223,6 +223,8 @@ void gpu_offer_make(struct gpu_memory *memory, bool want_dmabuf, bool want_ipc, 
     }
     if (want_ipc)
         offer_ipc(memory, offer);
+    else
+        explain(offer, "no ipc way: the daemon has no gpurdma-agent, or is set to agent = off");
     if (want_dmabuf)
         offer_dmabuf(memory, offer);
     memory_leave(memory);

@@ -64,7 +64,7 @@ static const struct {
     [CAUSE_FILE_SHORT] = {ENODATA, "the file ends before its region does; restore it, or register it anew"},
     [CAUSE_FILE_FAILED] = {EIO, "the file could not be read, written or synced; see its daemon's log"},
     [CAUSE_RETRY] = {EAGAIN, "the work was interrupted; try again"},
-    [CAUSE_NOT_PERMITTED] = {EPERM, "only root and the daemon's own user may do this; run as one of them"},
+    [CAUSE_NOT_PERMITTED] = {EPERM, "this needs the admin socket; run it as root or as the daemon's user"},
     [CAUSE_TRUNCATED] = {EMSGSIZE, "the message was longer than its buffer; probe for its size first"},
     [CAUSE_ENDPOINT_GONE] = {EOWNERDEAD,
                              "the endpoint is closed, or its program has ended; get a new address"},

@@ -18,6 +18,10 @@ struct options {
     uint64_t slow_request; /* ns */
     const char *metrics_listen;
 
+    unsigned agent;      /* enum agent_mode */
+    uint64_t agent_idle; /* ns, or 0 */
+    struct named_sections tenants;
+
     struct costs costs;
 
     int argc; /* a reload reads the command line again */

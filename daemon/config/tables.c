@@ -2,8 +2,11 @@
 #include "daemon/config/settings.h"
 
 extern const struct setting_table general_settings;
+extern const struct setting_table agent_settings, tenant_settings;
 
 const struct setting_table *const setting_tables[] = {
     &general_settings,
+    &agent_settings,
+    &tenant_settings,
 };
 const size_t setting_table_count = ARRAY_SIZE(setting_tables);

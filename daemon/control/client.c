@@ -15,8 +15,19 @@ void client_unref(struct client *client)
         return;
     staged_free(client);
     flows_free(client);
+    tenant_put(client->tenant);
     free(client->handles.table);
     free(client);
+}
+
+int client_charge(struct client *client, enum quota quota, uint64_t amount, struct failure *failure)
+{
+    int status = tenant_afford(client->tenant, quota, amount, failure);
+    if (status == 0) {
+        tenant_charge(client->tenant, quota, amount);
+        client->charged[quota] += amount;
+    }
+    return status;
 }
 
 static bool is_released(const struct client *client)
@@ -53,6 +64,8 @@ static void finish_closing(struct waiter *waiter)
         return;
     }
     intake_close(client);
+    for (unsigned quota = 0; quota < QUOTA_COUNT; quota++)
+        tenant_refund(client->tenant, quota, client->charged[quota]);
     say_last_words(client);
     client->closed = true;
     task_cancel(&client->expulsion);
@@ -139,9 +152,13 @@ static struct client *allocate(struct node *node)
 
 struct client *client_new(struct node *node, struct listening *arrived_on, pid_t pid, uid_t uid)
 {
-    struct client *client = allocate(node);
-    if (!client)
+    struct tenant *tenant = tenant_get(node, arrived_on, uid);
+    struct client *client = tenant ? allocate(node) : NULL;
+    if (!client) {
+        tenant_put(tenant);
         return NULL;
+    }
+    client->tenant = tenant;
     client->arrived_on = arrived_on;
     client->pid = pid;
     client->uid = uid;

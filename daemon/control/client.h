@@ -7,6 +7,7 @@
 #include "daemon/engine/intake.h"
 #include "daemon/memory/handle.h"
 #include "daemon/names/names.h"
+#include "daemon/tenants/tenant.h"
 #include "proto/control.pb-c.h"
 #include "proto/message.h"
 
@@ -21,6 +22,7 @@ struct client {
 
     /* The tenant. */
     struct listening *arrived_on; /* NULL for a proxy */
+    struct tenant *tenant;        /* NULL for a proxy */
     pid_t pid;
     uid_t uid;
     char job[64];
@@ -37,6 +39,7 @@ struct client {
     struct timer greeting;
 
     struct intake intake;
+    uint64_t charged[QUOTA_COUNT]; /* to its tenant, for itself; its regions have their own */
     struct staged staged;
     struct handles handles;
     struct flow *flows;
@@ -60,6 +63,8 @@ static inline struct client *client_ref(struct client *client)
 }
 
 void client_unref(struct client *client);
+/* Charges its tenant with something that the client keeps until it is closed. */
+int client_charge(struct client *client, enum quota quota, uint64_t amount, struct failure *failure);
 /* Ends its requests and releases all that it has, then answers its Close or says Goodbye, and hangs up. If it
  * is dead, or the daemon is stopping, its library thread is not waited for. */
 void client_close(struct client *client, bool dead);

@@ -12,6 +12,7 @@
 
 #include "daemon/base/log.h"
 #include "daemon/control/listener.h"
+#include "daemon/tenants/tenant.h"
 
 /* A shared region takes a descriptor and a mapping, and no client gets more than half of either. Regions may
  * overlap, so a client may map more than there is memory, but not so much that addresses run out. */
@@ -57,7 +58,7 @@ int control_open(struct node *node, struct failure *failure)
     set_quotas(control);
     control->own_pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
     control->inherited_count = sd_listen_fds(true);
-    return open_sockets(control, failure);
+    return open_sockets(control, failure) < 0 ? -EINVAL : tenants_open(node, failure);
 }
 
 void control_stop_listening(struct node *node)
@@ -75,6 +76,7 @@ void control_close(struct node *node)
             close(listening->lock_file);
         free(listening);
     }
+    tenants_close(node);
     close(node->control->own_pidfd);
     free(node->control);
 }

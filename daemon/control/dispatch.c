@@ -1,4 +1,5 @@
 /* The table of calls, and those that need only a few lines. */
+#include <errno.h>
 #include <unistd.h>
 
 #include "daemon/channels/gpu/gpu.h"
@@ -7,6 +8,8 @@
 #include "daemon/control/listener.h"
 #include "daemon/control/socket.h"
 #include "proto/text.h"
+
+#define DESCRIPTORS_EACH_CLIENT 4 /* its socket, pidfd, arena and doorbell */
 
 static int accept_hello(const struct call *call, struct failure *failure)
 {
@@ -27,6 +30,10 @@ static int accept_hello(const struct call *call, struct failure *failure)
                            CLIENTS_MAX);
     if (call->message->fd_count != 2)
         return failure_set(failure, CAUSE_INVALID, "a Hello with rings needs two descriptors");
+    if (tenant_afford(client->tenant, QUOTA_CLIENTS, 1, failure) < 0 ||
+        client_charge(client, QUOTA_DESCRIPTORS, DESCRIPTORS_EACH_CLIENT, failure) < 0 ||
+        client_charge(client, QUOTA_CLIENTS, 1, failure) < 0)
+        return -EDQUOT;
     int rings = message_take_fd(call->message, 0);
     return intake_open(client, rings, message_take_fd(call->message, 1), failure);
 }
@@ -66,7 +73,8 @@ static void call_hello(const struct call *call)
 static void call_set_bounce(const struct call *call)
 {
     struct failure failure = {0};
-    staged_open(call->client, message_take_fd(call->message, 0), &failure);
+    if (client_charge(call->client, QUOTA_DESCRIPTORS, 1, &failure) == 0)
+        staged_open(call->client, message_take_fd(call->message, 0), &failure);
     reply_failure(call->client, call->serial, &failure);
 }
 
@@ -77,10 +85,20 @@ static void call_open_lease(const struct call *call)
 
 static void call_set_queue(const struct call *call)
 {
+    struct client *client = call->client;
     uint32_t queue = call->body->set_queue->queue;
-    if (queue < RING_QUEUES)
-        intake_set_queue(call->client, queue, message_take_fd(call->message, 0));
-    reply_cause(call->client, call->serial, queue < RING_QUEUES ? CAUSE_NONE : CAUSE_INVALID);
+    struct failure failure = {0};
+    if (queue >= RING_QUEUES) {
+        reply_cause(client, call->serial, CAUSE_INVALID);
+        return;
+    }
+    if (client->intake.queue_fds[queue] >= 0) {
+        client->charged[QUOTA_DESCRIPTORS]--;
+        tenant_refund(client->tenant, QUOTA_DESCRIPTORS, 1);
+    }
+    bool keeps = call->message->fd_count && client_charge(client, QUOTA_DESCRIPTORS, 1, &failure) == 0;
+    intake_set_queue(client, queue, keeps ? message_take_fd(call->message, 0) : -1);
+    reply_failure(client, call->serial, &failure);
 }
 
 static void call_restated(const struct call *call)
@@ -118,7 +136,7 @@ static const struct {
     [CTL__CALL__BODY_OPERATE] = {call_operate, .admin = true},
     [CTL__CALL__BODY_PING] = {call_ping, .needs_rings = false},
     [CTL__CALL__BODY_EXPLAIN] = {call_explain, .needs_rings = true},
-    [CTL__CALL__BODY_SET_COSTS] = {call_set_costs, .needs_rings = false},
+    [CTL__CALL__BODY_SET_COSTS] = {call_set_costs, .admin = true},
 };
 
 static int check_call(const struct call *call, size_t kind, struct failure *failure)

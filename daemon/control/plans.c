@@ -118,10 +118,6 @@ void call_explain(const struct call *call)
 
 static int change_costs(const struct client *client, const Ctl__SetCosts *asked, struct failure *failure)
 {
-    if (client->uid != 0 && client->uid != geteuid())
-        return failure_set(
-            failure, CAUSE_NOT_PERMITTED,
-            "only root and the daemon's own user (uid %u) may set its costs; run as one of them", geteuid());
     if (asked->n_costs > (size_t)COST_CHANNELS * COST_TERMS)
         return failure_set(failure, CAUSE_INVALID, "there are not that many costs; name each once");
     struct costs costs = *planner_costs(client->node);

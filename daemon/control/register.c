@@ -230,6 +230,21 @@ static enum cause check_specs(const struct call *call)
     return fits ? CAUSE_NONE : CAUSE_QUOTA;
 }
 
+static int check_tenant(const struct call *call, struct failure *failure)
+{
+    const Ctl__Register *add = call->body->add;
+    uint64_t wanted[QUOTA_COUNT] = {[QUOTA_REGIONS] = add->n_regions};
+    for (size_t i = 0; i < add->n_regions; i++) {
+        const Ctl__RegionSpec *spec = add->regions[i];
+        wanted[QUOTA_DESCRIPTORS] += count_fds(spec) - spec->dmabuf;
+        wanted[QUOTA_PINNED_BYTES] += spec->shared || spec->dmabuf ? spec->size : 0;
+    }
+    int status = 0;
+    for (unsigned quota = 0; quota < QUOTA_COUNT && status == 0; quota++)
+        status = tenant_afford(call->client->tenant, quota, wanted[quota], failure);
+    return status;
+}
+
 static bool add_entry(struct registration *registration, const Ctl__RegionSpec *spec, size_t *next_fd)
 {
     struct region *region = region_new(registration->client->node, spec->size);
@@ -237,6 +252,8 @@ static bool add_entry(struct registration *registration, const Ctl__RegionSpec *
         return false;
     region->holds_descriptor = spec->shared || spec->file;
     region->holds_mapping = spec->shared;
+    region->holds_dmabuf = spec->dmabuf;
+    region->chunk_count = spec->export ? (uint32_t)spec->export->n_chunks : 0;
     region_set_owner(region, registration->client, spec->handle);
     region->gpu = spec->gpu;
     region->read_only = spec->read_only;
@@ -254,6 +271,11 @@ void call_register(const struct call *call)
     struct client *client = call->client;
     const Ctl__Register *add = call->body->add;
     enum cause cause = check_specs(call);
+    struct failure refusal;
+    if (!cause && check_tenant(call, &refusal) < 0) {
+        reply_failure(client, call->serial, &refusal);
+        return;
+    }
     struct registration *registration =
         cause ? NULL : calloc(1, sizeof(*registration) + add->n_regions * sizeof(struct entry));
     if (!registration) {

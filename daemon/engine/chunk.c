@@ -320,7 +320,7 @@ enum cause chunk_start(struct transfer *transfer, const uint8_t *steps, uint32_t
                             .op = {.done = step_done, .size = size, .priority = transfer->request.priority}};
     list_append(&transfer->chunks, &chunk->in_transfer);
     transfer->next += size;
-    flow_charge(transfer->flow, transfer->request.priority, chunk->cost, steps[1] != STEP_END);
+    flow_charge(transfer->flow, transfer->request.priority, chunk->cost, size, steps[1] != STEP_END);
     take_step(chunk);
     return CAUSE_NONE;
 }

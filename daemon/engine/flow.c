@@ -3,6 +3,7 @@
 #include "daemon/control/client.h"
 #include "daemon/engine/chunk.h"
 #include "daemon/peers/link.h"
+#include "daemon/tenants/share.h"
 
 #define IDLE_FLOWS_KEPT 64U
 /* Small chunks finish at once and failed checks cost no budget, so the budget alone does not bound a turn. */
@@ -25,6 +26,10 @@ void flow_put(struct flow *flow)
     if (--flow->refs)
         return;
     task_cancel(&flow->issuing);
+    task_cancel(&flow->resuming);
+    if (flow->share)
+        share_put(flow->share);
+    flow->share = NULL;
     timer_clear(flow->client->node, &flow->stall_timer);
     if (HASH_COUNT(flow->client->flows) > IDLE_FLOWS_KEPT)
         free_flow(flow);
@@ -79,25 +84,38 @@ static bool take_turn(struct flow *flow, const struct transfer *transfer)
     return true;
 }
 
+static void issue_from(struct flow *flow, unsigned priority)
+{
+    struct list *queue = &flow->queues[priority];
+    for (unsigned budget = 0; !list_empty(queue);) {
+        if (flow->spent[priority] &&
+            flow->spent[priority] >= (budget ? budget : (budget = budget_of(flow, priority)))) {
+            if (flow->share)
+                share_note_hunger(flow->share);
+            return;
+        }
+        struct transfer *transfer = container_of(queue->next, struct transfer, in_flow);
+        if ((flow->share && !share_allows(flow->share, priority, &flow->resuming)) ||
+            !take_turn(flow, transfer))
+            return;
+        transfer_issue(transfer);
+    }
+}
+
 static void issue(struct task *task)
 {
     struct flow *flow = container_of(task, struct flow, issuing);
     struct client *client = client_ref(flow->client);
     flow->refs++;
-    for (unsigned priority = PRIORITY_COUNT; priority-- > 0;) {
-        struct list *queue = &flow->queues[priority];
-        for (unsigned budget = 0; !list_empty(queue);) {
-            if (flow->spent[priority] &&
-                flow->spent[priority] >= (budget ? budget : (budget = budget_of(flow, priority))))
-                break;
-            struct transfer *transfer = container_of(queue->next, struct transfer, in_flow);
-            if (!take_turn(flow, transfer))
-                break;
-            transfer_issue(transfer);
-        }
-    }
+    for (unsigned priority = PRIORITY_COUNT; priority-- > 0;)
+        issue_from(flow, priority);
     flow_put(flow);
     client_unref(client);
+}
+
+static void resume(struct task *task)
+{
+    issue(&container_of(task, struct flow, resuming)->issuing);
 }
 
 static void check_for_stall(struct timer *timer)
@@ -130,9 +148,12 @@ struct flow *flow_get(struct client *client, const struct grant *other)
         for (int priority = 0; priority < PRIORITY_COUNT; priority++)
             list_init(&flow->queues[priority]);
         task_init(&flow->issuing, issue);
+        task_init(&flow->resuming, resume);
         HASH_ADD(hh, client->flows, key, sizeof(key), flow);
     }
     flow->load = other && other->link ? &other->link->ledger.load : &client->node->engine.load;
+    if (!flow->refs && client->tenant && !(flow->share = share_get(client->tenant, flow->load, key.link)))
+        return NULL;
     flow->refs++;
     return flow;
 }
@@ -144,9 +165,11 @@ void flow_enqueue(struct flow *flow, struct transfer *transfer)
     engine_defer(flow->client->node, &flow->issuing);
 }
 
-void flow_charge(struct flow *flow, unsigned priority, unsigned cost, bool uses_staging)
+void flow_charge(struct flow *flow, unsigned priority, unsigned cost, uint32_t bytes, bool uses_staging)
 {
     struct node *node = flow->client->node;
+    if (flow->share)
+        share_charge(flow->share, priority, bytes);
     flow->spent[priority] += cost;
     flow->load->spent[priority] += cost;
     node->engine.active_at[priority] = node->now;
@@ -159,6 +182,8 @@ void flow_charge(struct flow *flow, unsigned priority, unsigned cost, bool uses_
 void flow_refund(struct flow *flow, unsigned priority, unsigned cost, bool succeeded)
 {
     struct node *node = flow->client->node;
+    if (flow->share)
+        share_refund(flow->share, priority);
     flow->spent[priority] -= cost;
     flow->load->spent[priority] -= cost;
     if (succeeded) {

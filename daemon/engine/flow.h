@@ -13,12 +13,13 @@ struct flow {
     } key;
     UT_hash_handle hh;
     struct client *client;
-    struct load *load; /* its link's or its node's, while it has references */
+    struct load *load;   /* its link's or its node's, while it has references */
+    struct share *share; /* likewise; NULL for a proxy */
     unsigned refs;
 
     struct list queues[PRIORITY_COUNT];
     unsigned spent[PRIORITY_COUNT];
-    struct task issuing;
+    struct task issuing, resuming;
     uint64_t turn, effort[PRIORITY_COUNT]; /* what it has had of the engine in that turn, in bytes touched or
                                               their like */
 
@@ -32,5 +33,5 @@ void flow_put(struct flow *flow);
 void flows_free(struct client *client);
 
 void flow_enqueue(struct flow *flow, struct transfer *transfer);
-void flow_charge(struct flow *flow, unsigned priority, unsigned cost, bool uses_staging);
+void flow_charge(struct flow *flow, unsigned priority, unsigned cost, uint32_t bytes, bool uses_staging);
 void flow_refund(struct flow *flow, unsigned priority, unsigned cost, bool succeeded);

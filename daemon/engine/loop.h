@@ -50,6 +50,8 @@ struct waiter {
 struct load {
     unsigned spent[PRIORITY_COUNT];
     uint64_t progress_at[PRIORITY_COUNT];
+    struct share *shares;
+    uint64_t served; /* where a new share begins */
 };
 
 struct engine {

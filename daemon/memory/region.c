@@ -64,11 +64,20 @@ static void unmap_on_worker(struct work *work)
     region_unmap(container_of(work, struct region, unmapping));
 }
 
+static void account(struct region *region, void (*change)(struct tenant *, enum quota, uint64_t))
+{
+    struct tenant *tenant = region->client->tenant;
+    change(tenant, QUOTA_REGIONS, 1);
+    change(tenant, QUOTA_DESCRIPTORS, (uint64_t)region->holds_descriptor + region->chunk_count);
+    change(tenant, QUOTA_PINNED_BYTES, region->holds_mapping || region->holds_dmabuf ? region->size : 0);
+}
+
 static void mark_released(struct work *work)
 {
     struct region *region = container_of(work, struct region, unmapping);
     region->released = true;
     if (region->client) {
+        account(region, tenant_refund);
         region->client->unreleased--;
         region->client->descriptors -= region->holds_descriptor;
         region->client->mapped_bytes -= region->holds_mapping ? region->size : 0;
@@ -122,6 +131,7 @@ void region_set_owner(struct region *region, struct client *client, uint32_t han
 {
     region->client = client_ref(client);
     region->handle = handle;
+    account(region, tenant_charge);
     client->unreleased++;
     client->descriptors += region->holds_descriptor;
     client->mapped_bytes += region->holds_mapping ? region->size : 0;

@@ -29,8 +29,10 @@ struct region {
     unsigned ways;
     bool gpu, remote, read_only, write_only;
     bool holds_descriptor, holds_mapping; /* and so counts against its owner's quotas */
-    uint8_t misalignment;                 /* its address modulo 8 */
-    char *why;                            /* or NULL */
+    bool holds_dmabuf;
+    uint32_t chunk_count; /* descriptors that the GPU channel may keep for it */
+    uint8_t misalignment; /* its address modulo 8 */
+    char *why;            /* or NULL */
 
     /* The shared way: the region starts fd_offset bytes into the memfd, and is mapped at base. */
     uint8_t *base;

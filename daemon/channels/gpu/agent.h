@@ -76,6 +76,7 @@ struct trials {
     unsigned running;           /* of the party that is on trial */
 };
 
+enum agent_mode { AGENT_ON_NEED, AGENT_EARLY, AGENT_OFF };
 enum agent_state { AGENT_STOPPED, AGENT_STARTING, AGENT_RUNNING, AGENT_ENDING };
 
 struct agent {
@@ -109,6 +110,11 @@ struct agent {
     void *import_tree; /* of tsearch */
     struct agent_jobs jobs;
     struct trials trials;
+
+    struct agent_request early;
+    Agt__ListGpus early_listing;
+    struct timer idle_timer;
+    struct task leaving;
 };
 
 /* spawn.c; neither needs the lock. */
@@ -150,3 +156,9 @@ void trials_init(struct trials *trials);
 bool trials_admit(struct trials *trials, struct op *op);
 /* Takes the ops of jobs_lose. */
 void trials_begin(struct agent *agent, struct list *posted, struct list *unposted);
+
+/* hours.c */
+void hours_begin(struct agent *agent);
+/* The agent has answered, which it does last before it is idle. */
+void hours_note_activity(struct agent *agent);
+void hours_end(struct agent *agent);

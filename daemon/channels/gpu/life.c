@@ -176,7 +176,8 @@ int agent_open(struct node *node)
     }
     agent->node = node;
     agent->socket = -1;
-    agent_find_program(agent->program);
+    if (node->options.agent != AGENT_OFF)
+        agent_find_program(agent->program);
     task_init(&agent->advance, advance);
     list_init(&agent->unsent);
     list_init(&agent->unanswered);
@@ -185,6 +186,7 @@ int agent_open(struct node *node)
     jobs_init(agent);
     trials_init(&agent->trials);
     node->agent = agent;
+    hours_begin(agent);
     return 0;
 }
 
@@ -201,6 +203,7 @@ void agent_close(struct node *node)
     failure_set(&agent->failure, CAUSE_CANCELLED, "the daemon is stopping; ask its successor");
     mark_stopped(agent, requests_fail);
     task_cancel(&agent->advance);
+    hours_end(agent);
     event_free(agent->restart);
     imports_free(agent);
     jobs_free(agent);

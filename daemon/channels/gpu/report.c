@@ -19,7 +19,10 @@ json_t *agent_report(struct node *node)
                                          [AGENT_RUNNING] = "running",
                                          [AGENT_ENDING] = "ending"};
     const struct agent *agent = node->agent;
-    return json_pack("{s:s, s:o, s:I}", "state", agent_is_available(node) ? states[agent->state] : "missing",
+    return json_pack("{s:s, s:o, s:I}", "state",
+                     agent_is_available(node)           ? states[agent->state]
+                     : node->options.agent == AGENT_OFF ? "off"
+                                                        : "missing",
                      "pid", agent->state == AGENT_STOPPED ? json_null() : json_integer(agent->pid),
                      "restarts", (json_int_t)(agent->lives ? agent->lives - 1 : 0));
 }
@@ -59,8 +62,9 @@ void agent_list_gpus(struct node *node, json_t *object, struct agent_call *call)
     struct listing *listing = agent_is_available(node) ? malloc(sizeof(*listing)) : NULL;
     if (!listing) {
         answer(node->agent, object, json_array(),
-               agent_is_available(node)
-                   ? cause_text(CAUSE_NO_MEMORY)
+               agent_is_available(node) ? cause_text(CAUSE_NO_MEMORY)
+               : node->options.agent == AGENT_OFF
+                   ? "the daemon is set to agent = off"
                    : "there is no gpurdma-agent beside gpurdmad; build with the CUDA Toolkit to get one",
                call);
         return;

@@ -115,6 +115,7 @@ static bool deliver(struct agent *agent, const Agt__Reply *reply)
         if (request->call.serial == reply->serial) {
             list_remove(&request->link);
             request->answered(request, reply);
+            hours_note_activity(agent);
             return true;
         }
     }

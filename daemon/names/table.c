@@ -1,11 +1,11 @@
 #include "daemon/names/table.h"
 
 #include <stdio.h>
-#include <unistd.h>
 
 #include "daemon/base/log.h"
 #include "daemon/control/call.h"
 #include "daemon/control/json.h"
+#include "daemon/control/listener.h"
 
 #define CLIENT_NAMES_MAX 4096U
 #define REPORT_ROWS_MAX 4096U
@@ -20,10 +20,12 @@ struct name {
     struct name_value value;
 };
 
-static const char *key_set(struct name_key *key, uint32_t uid, const char *name_space, const char *name)
+static const char *key_set(struct name_key *key, const char *socket, uint32_t uid, const char *name_space,
+                           const char *name)
 {
     memset(key, 0, sizeof(*key)); /* keys are compared as bytes */
     key->uid = uid;
+    snprintf(key->socket, sizeof(key->socket), "%s", socket);
     snprintf(key->name_space, sizeof(key->name_space), "%s", name_space);
     snprintf(key->name, sizeof(key->name), "%s", name);
     const char *problem = name_space_problem(name_space);
@@ -32,17 +34,18 @@ static const char *key_set(struct name_key *key, uint32_t uid, const char *name_
 
 const char *key_of_client(struct name_key *key, const struct client *client, const char *name)
 {
-    return key_set(key, client->uid, client->names.name_space, name);
+    return key_set(key, client->arrived_on->name, client->uid, client->names.name_space, name);
 }
 
 bool key_read(struct name_key *key, const Peer__Lookup *lookup)
 {
-    return !key_set(key, lookup->uid, lookup->name_space, lookup->name);
+    return !key_set(key, lookup->socket, lookup->uid, lookup->name_space, lookup->name);
 }
 
 void key_write(const struct name_key *key, Peer__Lookup *lookup)
 {
     lookup->uid = key->uid;
+    lookup->socket = (char *)key->socket;
     lookup->name_space = (char *)key->name_space;
     lookup->name = (char *)key->name;
 }
@@ -217,7 +220,8 @@ static json_t *describe_name(const struct name *name)
 
 static bool may_list(const struct client *asker, const struct name *name)
 {
-    return asker->uid == name->key.uid || asker->uid == 0 || asker->uid == geteuid();
+    return asker->arrived_on->admin ||
+           (asker->uid == name->key.uid && !strcmp(asker->arrived_on->name, name->key.socket));
 }
 
 /* Tokens and addresses give access, so they are never shown. */

@@ -9,6 +9,7 @@
 /* Who asks for which name. An asker sees a name exactly if its key is the publisher's. */
 struct name_key {
     uint32_t uid;
+    char socket[64]; /* its name, which stands for the same tenant on every node */
     char name_space[NAME_SPACE_MAX];
     char name[NAME_TEXT_MAX];
 };

@@ -94,6 +94,11 @@ static int check_section(const struct options *options, size_t index, struct fai
     if (!strcmp(path, options->admin_socket))
         return failure_set(failure, CAUSE_INVALID, "[tenant %s] names the admin socket; give it another path",
                            section->name);
+    if (strcmp(path, options->socket) != 0 &&
+        (!strcmp(section->name, "default") || !strcmp(section->name, "admin")))
+        return failure_set(failure, CAUSE_INVALID,
+                           "a socket is called '%s' already; give the tenant with %s another name",
+                           section->name, path);
     bool sets_access = section->socket_mode || section->socket_group;
     if (sets_access && !strcmp(path, options->socket))
         return failure_set(failure, CAUSE_INVALID,

@@ -34,6 +34,7 @@ enum frame_type {
     /* frame_target, then as many frame_destinations as its member says: copy the window's bytes to each, and
      * free it. Answered by VALUE with a bit for each that failed, or by DONE with a cause. */
     FRAME_RELAY,
+    FRAME_PAIRS, /* entries (pair_wire.h); no answer */
 };
 
 enum {

@@ -26,6 +26,8 @@ struct pair_half {
 struct pair {
     /* The transport's own. */
     struct pair_half out, in;
+    struct side_words *other;
+    uint64_t closed_at; /* what had been written when the other was seen to have closed */
     uint32_t alignment; /* of records, less one */
     bool paused;
 
@@ -53,7 +55,7 @@ int port_open(gpurdma_client *client, struct port **port);
 void port_close(struct port *port);
 const struct gpurdma_address *port_address(const struct port *port);
 
-/* Fills in up to `max` pairs that have news, and returns how many. News is: it is new, has a record to read
+/* Fills in up to `max` pairs that have news, and returns how many. News is: it has a record to read
  * (reported until consumed, unless paused), has room after a failed pair_reserve, has delivered more, is
  * interrupted, or has ended. Idle pairs cost nothing. */
 unsigned port_poll(struct port *port, struct pair **news, unsigned max);
@@ -72,11 +74,10 @@ void pair_pause(struct pair *pair, bool paused);
 
 /* Returns 0, or sets the last error if the bytes are no address. Needs no lock. */
 int address_check(const struct gpurdma_address *address);
-/* "endpoint 1f3a9c02 on HOST:PORT", which does not give the address away. Returns `text`. Needs no lock. */
+/* "endpoint 1f3a9c on HOST:PORT", which does not give the address away. Returns `text`. Needs no lock. */
 const char *address_describe(const struct gpurdma_address *address, char text[ADDRESS_TEXT_MAX]);
 
 bool pair_find_room(struct pair *pair, uint64_t span);
-bool pair_find_records(struct pair *pair);
 void pair_return_room(struct pair *pair);
 
 static inline uint64_t pair_span(const struct pair *pair, uint32_t bytes)
@@ -104,6 +105,10 @@ static inline void *pair_reserve(struct pair *pair, uint32_t bytes)
 static inline uint64_t pair_commit(struct pair *pair, uint32_t bytes)
 {
     uint64_t *head = pair_head(&pair->out), value = record_head(pair->out.position, bytes);
+    if (unlikely(shared_load(&pair->other->closed))) {
+        pair->closed_at = MIN(pair->closed_at, pair->out.position);
+        pair->delivered = MIN(pair->delivered, pair->closed_at);
+    }
     pair->out.position += pair_span(pair, bytes);
     /* The reader looks there next, and old payload must not pass for a head. */
     uint64_t *next = pair_head(&pair->out);
@@ -117,8 +122,8 @@ static inline uint64_t pair_commit(struct pair *pair, uint32_t bytes)
 void pair_flush(struct pair *pair);
 
 /* Records that end at or before this are in the receiver's memory. On one node that is so from their commit,
- * once the two have been introduced. Between nodes the word comes with reverse traffic, or within a
- * millisecond. */
+ * once the two have been introduced. Between nodes the word comes with reverse traffic, or after a few
+ * round trips' time. */
 static inline uint64_t pair_delivered(const struct pair *pair)
 {
     return MIN(pair->delivered, pair->out.position);
@@ -131,17 +136,18 @@ void pair_urge(struct pair *pair);
 /* The next record, or NULL. Its sender can still change it: copy fields out before checking them. */
 static inline const void *pair_peek(struct pair *pair, uint32_t *bytes)
 {
-    if (pair->in.position >= pair->in.limit && !pair_find_records(pair))
+    if (pair->in.position >= pair->in.limit)
         return NULL;
     const uint64_t *head = pair_head(&pair->in);
     uint64_t value = __atomic_load_n(head, __ATOMIC_ACQUIRE);
     if (value >> 32 != record_stamp(pair->in.position) && pair->on_this_node)
         return NULL;
-    if (unlikely(value - record_head(pair->in.position, 0) > PAIR_RECORD_MAX ||
-                 pair->in.position + pair_span(pair, (uint32_t)value) > pair->in.limit)) {
+    if (unlikely(value - record_head(pair->in.position, 0) > PAIR_RECORD_MAX)) {
         pair_break(pair);
         return NULL;
     }
+    if (unlikely(pair->in.position + pair_span(pair, (uint32_t)value) > pair->in.limit))
+        return NULL; /* the rest is on its way */
     *bytes = (uint32_t)value;
     return head + 1;
 }

@@ -1,5 +1,6 @@
 #include "daemon/remote/serve.h"
 
+#include "daemon/pairs/pairs.h"
 #include "daemon/peers/link.h"
 #include "daemon/remote/atomics.h"
 #include "daemon/remote/holder.h"
@@ -54,6 +55,8 @@ enum cause serve_enter(struct lane *lane, const struct frame_target *call, unsig
 
 bool serve_call(struct lane *lane, const struct frame *frame)
 {
+    if (frame->type == FRAME_PAIRS)
+        return pairs_receive(lane, frame);
     if (frame->length < sizeof(struct frame_target))
         return false;
     const struct frame_target *call = (const struct frame_target *)frame;

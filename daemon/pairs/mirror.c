@@ -1,0 +1,138 @@
+/* A mirror's life, and what it reads from its library. Every word is read once and checked. */
+#include "daemon/pairs/mirror.h"
+
+#include "daemon/control/client.h"
+#include "proto/shm.h"
+
+#define CLIENT_MIRRORS_MAX 16384U
+
+static void end_slot(struct port *port, uint32_t slot, struct pair_words *words, enum cause cause)
+{
+    shared_store(&words->mirror.ended, cause);
+    port_announce(port, slot);
+}
+
+void mirror_free(struct mirror *mirror)
+{
+    struct port *port = mirror->port;
+    trunk_remove(mirror);
+    HASH_DELETE(in_handles, port->node->pairs->by_handle, mirror);
+    HASH_DELETE(in_addresses, port->by_address, mirror);
+    HASH_DELETE(in_slots, port->by_slot, mirror);
+    if (port->client)
+        port->client->mirror_count--;
+    free(mirror);
+    port_free_if_done(port);
+}
+
+void mirror_end(struct mirror *mirror, enum cause cause)
+{
+    end_slot(mirror->port, mirror->slot, mirror->words, cause);
+    mirror_free(mirror);
+}
+
+/* If this entry is lost, the peer opens the pair again and hears the same. */
+void mirror_close(struct mirror *mirror, enum cause cause)
+{
+    struct lane *lane = trunk_choose_lane(mirror->trunk->link);
+    struct pair_opening end = {
+        {ENTRY_END, .cause = (uint16_t)cause, .handle = mirror->their_handle, .arrived = mirror->arrived},
+        .from_nonce = mirror->nonce,
+        .from = mirror->port->address,
+        .to = mirror->address};
+    if (lane)
+        send_entry(lane, &end.entry, sizeof(end));
+    mirror_end(mirror, cause);
+}
+
+void mirror_interrupt(struct mirror *mirror, enum cause cause)
+{
+    struct mirror_words *words = &mirror->words->mirror;
+    shared_store(&words->interrupted_by, cause);
+    shared_store(&words->interruptions, shared_load(&words->interruptions) + 1);
+    port_announce(mirror->port, mirror->slot);
+}
+
+/* Positions that are not the true ones harm only this pair. */
+static enum cause read_slot(struct mirror *mirror)
+{
+    const struct pair_words *words = mirror->words;
+    memcpy(&mirror->address, &words->mirror.address, sizeof(mirror->address));
+    mirror->their_nonce = shared_load(&words->mirror.their_nonce);
+    mirror->their_consumed = shared_load(&words->rings[RING_OUT].consumed);
+    mirror->delivered = mirror->sent = mirror->written = shared_load(&words->mirror.delivered);
+    mirror->arrived = shared_load(&words->rings[RING_IN].written);
+    if (shared_load(&words->mirror.closed))
+        return CAUSE_ENDPOINT_GONE;
+    if (address_verify(&mirror->address) || address_is_on(&mirror->address, &mirror->port->node->id))
+        return CAUSE_ADDRESS_DAMAGED;
+    if (mirror->address.host_kind == HOST_NONE || !*mirror->port->node->advertise)
+        return CAUSE_NOT_LISTENING;
+    if ((mirror->delivered | mirror->arrived) % 8 || (mirror->delivered | mirror->arrived) >> 62 ||
+        mirror->their_consumed > mirror->delivered)
+        return CAUSE_PROTOCOL;
+    return mirror->port->client->mirror_count < CLIENT_MIRRORS_MAX ? CAUSE_NONE : CAUSE_QUOTA;
+}
+
+static void enter_tables(struct mirror *mirror)
+{
+    struct port *port = mirror->port;
+    struct mirror *before;
+    HASH_FIND(in_addresses, port->by_address, &mirror->address, sizeof(mirror->address), before);
+    if (before)
+        mirror_close(before, CAUSE_ENDPOINT_GONE);
+    random_fill(&mirror->handle, sizeof(mirror->handle));
+    mirror->handle |= 1;
+    HASH_ADD(in_handles, port->node->pairs->by_handle, handle, sizeof(mirror->handle), mirror);
+    HASH_ADD(in_addresses, port->by_address, address, sizeof(mirror->address), mirror);
+    HASH_ADD(in_slots, port->by_slot, slot, sizeof(mirror->slot), mirror);
+    port->client->mirror_count++;
+}
+
+static struct mirror *adopt(struct port *port, uint32_t slot)
+{
+    struct pair_words *words = (struct pair_words *)((uint8_t *)port->words + slot_offset(slot));
+    /* In this order, since the library may be freeing a slot that has ended. */
+    uint64_t nonce = shared_load(&words->mirror.ended) ? 0 : shared_load(&words->mirror.nonce);
+    if (!nonce)
+        return NULL;
+    struct mirror *mirror = malloc(sizeof(*mirror));
+    if (mirror)
+        *mirror = (struct mirror){.port = port, .words = words, .slot = slot, .nonce = nonce};
+    enum cause cause = mirror ? read_slot(mirror) : CAUSE_NO_MEMORY;
+    if (!cause)
+        cause = trunk_add(mirror);
+    if (cause) {
+        free(mirror);
+        end_slot(port, slot, words, cause);
+        return NULL;
+    }
+    enter_tables(mirror);
+    return mirror;
+}
+
+void mirror_attend(void *owner, uint32_t slot)
+{
+    struct port *port = owner;
+    struct mirror *mirror;
+    HASH_FIND(in_slots, port->by_slot, &slot, sizeof(slot), mirror);
+    if (!mirror && !(mirror = adopt(port, slot)))
+        return;
+    const struct pair_words *words = mirror->words;
+    uint32_t closed = shared_load(&words->mirror.closed);
+    uint64_t urged = shared_load(&words->mirror.urged);
+    uint64_t written = shared_load(&words->rings[RING_OUT].written);
+    uint64_t consumed = shared_load(&words->rings[RING_IN].consumed);
+    if (closed || written % 8 || written < mirror->written ||
+        written - mirror->their_consumed > PAIR_RING_BYTES || consumed < mirror->consumed ||
+        consumed > mirror->arrived) {
+        mirror_close(mirror, closed == CAUSE_ENDPOINT_GONE ? CAUSE_ENDPOINT_GONE : CAUSE_PROTOCOL);
+        return;
+    }
+    /* Once for each quarter of the ring, however often the library says so. */
+    mirror->must_tell |= consumed / (PAIR_RING_BYTES / 4) != mirror->consumed / (PAIR_RING_BYTES / 4);
+    mirror->consumed = consumed;
+    mirror->written = written;
+    mirror->urged = MIN(urged, written);
+    trunk_schedule(mirror);
+}

@@ -77,6 +77,7 @@ int gpurdma_open(const struct gpurdma_open_opts *opts, gpurdma_client **client)
     pthread_mutex_init(&opened->mutex, NULL);
     pthread_cond_init(&opened->changed, NULL);
     list_init(&opened->attachments);
+    list_init(&opened->ports);
     list_init(&opened->prepared);
     link_init(&opened->link);
     if (name_space)

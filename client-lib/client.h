@@ -22,7 +22,7 @@ struct gpurdma_client {
     struct list prepared;
     /* All that a restarted daemon is told again. The trees are tsearch's. */
     struct handles handles;
-    struct list attachments;
+    struct list attachments, ports;
     void *mappings, *grants, *leases, *names;
 };
 

@@ -9,6 +9,7 @@
 #include "client-lib/lease.h"
 #include "client-lib/names.h"
 #include "client-lib/outage.h"
+#include "client-lib/pairs/restate.h"
 #include "client-lib/queue.h"
 
 /* Registers as many regions at once as will go. After a refusal it halves the batch, down to the region that
@@ -65,6 +66,8 @@ static int restate_rights(gpurdma_client *client)
         status = names_restate(client);
     if (status == 0)
         status = queues_restate(client);
+    if (status == 0)
+        status = ports_restate(client);
     pthread_mutex_unlock(&client->mutex);
     while (status == 0 && connection->unanswered > 0 && !connection->ended)
         connection_pump(client, -1);

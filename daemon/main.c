@@ -14,6 +14,7 @@
 #include "daemon/control/control.h"
 #include "daemon/memory/grant.h"
 #include "daemon/memory/staging.h"
+#include "daemon/pairs/pairs.h"
 #include "daemon/planner/plan.h"
 
 static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
@@ -70,7 +71,8 @@ static int open_node(struct node *node, struct failure *failure)
         open_part(files_open(node), "the file channel", failure) ||
         open_part(memcpy_open(node), "memcpy", failure) || control_open(node, failure) ||
         open_part(agent_open(node), "the GPU channel", failure) ||
-        open_part(verbs_open(node), "the verbs channel", failure) || peers_open(node, failure))
+        open_part(verbs_open(node), "the verbs channel", failure) || peers_open(node, failure) ||
+        pairs_open(node, failure))
         return -1;
     return open_part(engine_start(node), "the engine's thread", failure);
 }
@@ -82,6 +84,7 @@ static void close_node(struct node *node)
     files_close(node);
     node_lock(node);
     mailbox_drain(node);
+    pairs_close(node);
     peers_close(node);
     mailbox_drain(node);
     verbs_close(node);

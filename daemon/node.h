@@ -22,6 +22,8 @@
     X(requests) X(failed_requests) X(staged_bytes) X(retries) \
     X(fences) X(atomics) X(repeated_atomics) X(tcp_bytes_sent) \
     X(tcp_bytes_received) X(tcp_zero_copy_bytes) X(verbs_bytes_written) X(verbs_bytes_read) \
+    X(introductions) X(pair_bytes_sent) X(pair_bytes_received) X(pair_frames_sent) \
+    X(pair_frames_received) X(verbs_ring_writes) \
     X(verbs_posts) X(verbs_work_requests) X(verbs_inline) X(verbs_flushes) \
     X(memcpy_bytes) X(gpu_bytes) X(library_bytes) X(file_bytes) \
     X(file_direct_bytes) X(file_syncs) X(gpu_kernels) X(agent_retries) X(relayed_bytes) \
@@ -69,6 +71,7 @@ struct node {
     struct trace *trace;
     struct monitor *monitor;
     struct peers *peers;
+    struct pairs *pairs;
     struct verbs *verbs;
     struct agent *agent;
     struct planner *planner;

@@ -5,6 +5,7 @@
 #include "daemon/control/control.h"
 #include "daemon/control/socket.h"
 #include "daemon/engine/flow.h"
+#include "daemon/pairs/pairs.h"
 #include "proto/text.h"
 
 #define GREETING_LIMIT (30 * SECOND)
@@ -96,6 +97,7 @@ void client_close(struct client *client, bool dead)
         return;
     client->closing = true;
     client_end_restating(client);
+    pairs_close_client(client);
     pending_drop_all(client);
     names_drop_client(client);
     transfers_abort(node, &(struct transfer_match){.client = client}, CAUSE_CANCELLED);

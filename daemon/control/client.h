@@ -48,7 +48,8 @@ struct client {
     size_t granted_members, lease_count, layout_bytes;
     unsigned parts;                     /* of its spreads */
     uint64_t descriptors, mapped_bytes; /* that its regions hold */
-    unsigned unreleased;                /* regions */
+    unsigned port_count, mirror_count;
+    unsigned unreleased; /* regions */
     uint64_t requests, bytes;
 };
 

@@ -7,6 +7,7 @@
 #include "daemon/control/control.h"
 #include "daemon/control/listener.h"
 #include "daemon/control/socket.h"
+#include "daemon/pairs/pairs.h"
 #include "proto/text.h"
 
 #define DESCRIPTORS_EACH_CLIENT 4 /* its socket, pidfd, arena and doorbell */
@@ -130,6 +131,7 @@ static const struct {
     [CTL__CALL__BODY_UNPUBLISH] = {call_unpublish, .needs_rings = true},
     [CTL__CALL__BODY_LOOKUP] = {call_lookup, .needs_rings = true},
     [CTL__CALL__BODY_SET_QUEUE] = {call_set_queue, .needs_rings = true},
+    [CTL__CALL__BODY_OPEN_PORT] = {call_open_port, .needs_rings = true},
     [CTL__CALL__BODY_RESTATED] = {call_restated, .needs_rings = true},
     [CTL__CALL__BODY_CLOSE] = {call_close, .needs_rings = false},
     [CTL__CALL__BODY_REPORT] = {call_report, .needs_rings = false},

@@ -197,6 +197,11 @@ void socket_send(struct client *client, const Ctl__Reply *reply, const int *fds,
     socket_resume(client);
 }
 
+int socket_pidfd(const struct client *client)
+{
+    return client->socket ? client->socket->pidfd : -1;
+}
+
 void socket_resume(struct client *client)
 {
     if (client->socket)

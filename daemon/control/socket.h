@@ -8,6 +8,8 @@ void socket_serve(struct node *node, int fd, struct listening *arrived_on);
 
 /* On any thread; all do nothing once the socket is closed. */
 void socket_send(struct client *client, const Ctl__Reply *reply, const int *fds, size_t fd_count);
+/* Readable once the client's process has ended; -1 if there is none. */
+int socket_pidfd(const struct client *client);
 /* A reason not to read calls may have gone. */
 void socket_resume(struct client *client);
 /* Sends what the socket will take at once, and closes it. */

@@ -27,7 +27,7 @@ enum cause port_find(struct node *node, const struct endpoint_address *address, 
     }
     if (node->stopping)
         return CAUSE_RETRY;
-    if (found || !registry_is_in_grace(node))
+    if (found || !registry_awaits_restating(node))
         return CAUSE_ENDPOINT_GONE;
     for (size_t i = 0; i < MIN(pairs->closed_count, CLOSED_PORTS_KEPT); i++)
         if (memcmp(&pairs->closed[i], &address->endpoint, sizeof(address->endpoint)) == 0)

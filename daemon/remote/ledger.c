@@ -1,5 +1,6 @@
 /* The control messages between two daemons that concern grants, and stopping. */
 #include "daemon/engine/transfer.h"
+#include "daemon/pairs/pairs.h"
 #include "daemon/remote/atomics.h"
 #include "daemon/remote/attached.h"
 #include "daemon/remote/describe.h"
@@ -229,7 +230,7 @@ void ledger_init(struct link *link)
 
 bool ledger_is_used(const struct link *link)
 {
-    return !list_empty(&link->ledger.names.lookups) || link->ledger.grants;
+    return !list_empty(&link->ledger.names.lookups) || link->ledger.grants || link->ledger.trunk;
 }
 
 void ledger_announce_stop(struct link *link)
@@ -272,5 +273,6 @@ void ledger_end(struct link *link, enum cause cause)
     atomics_end_applied(link);
     atomics_end_sent(link, cause);
     attached_end(link, cause);
+    pairs_link_ended(link, cause);
     engine_changed(link->node);
 }

@@ -17,6 +17,7 @@ struct ledger {
     struct atomic_slots *sent;  /* our atomics */
     struct atomic_log *applied; /* the peer's */
     struct proxy *proxy;        /* for the peer's errands */
+    struct trunk *trunk;        /* the pairs of endpoints on it */
     struct load load;
     struct link_names names;
     uint64_t last_drain, last_resolve;

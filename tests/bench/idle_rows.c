@@ -68,7 +68,7 @@ static double measure_memory(const struct series *series)
 }
 
 static const struct row rows[] = {
-    {"idle daemon, 100 clients: share of a core", PERCENT_OF_A_CORE, ON_HOST, 1, NULL, NULL, prepare,
+    {"idle daemon, 100 clients: share of a core", PERCENT, ON_HOST, 1, NULL, NULL, prepare,
      measure_processor},
     {"idle daemon, 100 clients: own memory", MEBIBYTES, ON_HOST, 32, NULL, NULL, prepare, measure_memory},
 };

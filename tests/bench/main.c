@@ -17,9 +17,18 @@ static const struct {
     const char *group;
     const struct rows *rows;
 } parts[] = {
-    {"copy", &copy_rows},    {"copy", &verbs_rows},     {"copy", &idle_rows},
-    {"copy", &gpu_rows},     {"planner", &layout_rows}, {"planner", &priority_rows},
-    {"planner", &file_rows}, {"planner", &choice_rows}, {"planner", &gpu_layout_rows},
+    // clang-format off
+    {"copy", &copy_rows},
+    {"copy", &verbs_rows},
+    {"copy", &idle_rows},
+    {"copy", &gpu_rows},
+    {"planner", &layout_rows},
+    {"planner", &priority_rows},
+    {"planner", &file_rows},
+    {"planner", &choice_rows},
+    {"planner", &gpu_layout_rows},
+    {"service", &service_rows},
+    // clang-format on
 };
 
 struct choices {

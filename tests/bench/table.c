@@ -15,7 +15,7 @@ static const struct {
     bool less_is_better;
 } units[] = {
     [MIB_PER_SECOND] = {"MiB/s", 0, false}, [MILLION_PER_SECOND] = {"M/s", 3, false},
-    [MICROSECONDS] = {"us", 1, true},       [PERCENT_OF_A_CORE] = {"%", 2, true},
+    [MICROSECONDS] = {"us", 1, true},       [PERCENT] = {"%", 2, true},
     [MEBIBYTES] = {"MiB", 1, true},
 };
 

@@ -77,6 +77,39 @@ static void only_the_agent_loads_cuda_and_only_on_need(void)
     require(!maps_libcuda(daemon->pid));
 }
 
+static struct daemon *daemon_with(const char *const *arguments)
+{
+    return daemon_start(&(struct daemon_options){.local = true, .arguments = arguments});
+}
+
+static void agent_starts_early_and_leaves_when_idle(void)
+{
+    struct daemon *daemon = daemon_with(WORDS("--agent", "early"));
+    wait_until(!strcmp(agent_state(daemon), "running"));
+
+    daemon = daemon_with(WORDS("--agent-idle", "20ms"));
+    for (uint64_t round = 0; round < 2; round++) {
+        struct rig rig = rig_join(daemon);
+        expect_working(&rig, 4);
+        sleep_ms(60);
+        assert_string_equal(agent_state(daemon), "running");
+        assert_int_equal(region_info(rig.legacy->region).ways, GPURDMA_WAY_IPC);
+        buffer_free(rig.vmm);
+        buffer_free(rig.legacy);
+        wait_until(!strcmp(agent_state(daemon), "stopped"));
+    }
+}
+
+static void without_an_agent_gpu_memory_is_staged(void)
+{
+    struct rig rig = rig_join(daemon_with(WORDS("--agent", "off")));
+    struct gpurdma_region_info info = region_info(rig.vmm->region);
+    assert_int_equal(info.ways, GPURDMA_WAY_STAGED);
+    expect_text(info.why, "agent = off");
+    expect_working(&rig, 4);
+    assert_string_equal(agent_state(rig.daemon), "off");
+}
+
 static void devices_lists_the_gpus(void)
 {
     int count;
@@ -353,6 +386,8 @@ int main(int argc, char **argv)
     static const enum memory vmm = MEMORY_GPU, legacy = MEMORY_GPU_INTERIOR;
     const struct test_case cases[] = {
         CASE(only_the_agent_loads_cuda_and_only_on_need),
+        CASE(agent_starts_early_and_leaves_when_idle),
+        CASE(without_an_agent_gpu_memory_is_staged),
         CASE(devices_lists_the_gpus),
         CASE(daemon_without_a_gpu_says_so),
         CASE_WITH("staged_if_the_daemon_has_no_gpu", staged_with_a_reason, &no_gpu),

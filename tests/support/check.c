@@ -88,3 +88,9 @@ void wait_a_little(const char *file, int line, const char *condition, uint64_t b
         fail_at(file, line, "still not true after %lu ms: %s", waited, condition);
     sleep_ms(MIN(1 + waited / 8, 50));
 }
+
+void expect_text_at(const char *file, int line, const char *text, const char *part)
+{
+    if (!strstr(text, part))
+        fail_at(file, line, "\"%s\" does not say \"%s\"", text, part);
+}

@@ -14,6 +14,9 @@ void set_failure_handler(void (*handler)(void));
 #define fail_because(...) fail_at(__FILE__, __LINE__, __VA_ARGS__)
 #define require(condition) ((condition) ? (void)0 : fail_because("not true: %s", #condition))
 
+#define expect_text(text, part) expect_text_at(__FILE__, __LINE__, text, part)
+void expect_text_at(const char *file, int line, const char *text, const char *part);
+
 /* For calls that return a negative errno: must(gpurdma_share(...)), must_fail(ERANGE, gpurdma_copy(...)). */
 #define must(call) must_at(__FILE__, __LINE__, #call, (call))
 #define must_fail(error, call) must_fail_at(__FILE__, __LINE__, #call, (error), (call))

@@ -34,12 +34,6 @@ static inline struct daemon *local_daemon(const char *const *environment)
     return daemon_start(&(struct daemon_options){.local = true, .environment = environment});
 }
 
-static inline void expect_text(const char *text, const char *part)
-{
-    if (!strstr(text, part))
-        fail_because("\"%s\" does not say \"%s\"", text, part);
-}
-
 /* Counts the lines of the double's trace that hold the text. */
 static inline unsigned count_in_file(const char *path, const char *text)
 {

@@ -1,6 +1,6 @@
 /* Tenants: their sockets, quotas and caps, what they see, and clients in containers and in great numbers. */
-#include <libgen.h>
 #include <sched.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -227,6 +227,7 @@ static void enter_container(struct child *parent, const void *argument)
     if (!inner) {
         must_sys(chroot(container->folder));
         must_sys(chdir("/"));
+        must_sys(mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL));
         contained_work(container);
         _exit(0);
     }
@@ -235,7 +236,7 @@ static void enter_container(struct child *parent, const void *argument)
     _exit(status != 0); /* the leak checker could not fork, now that the namespace's first process is gone */
 }
 
-/* Its own users, processes, IPC and network, and a root folder with nothing in it but the socket. */
+/* Its own users, processes, IPC and network, and a root folder with only the socket and its own /proc. */
 static void a_container_needs_only_the_socket(void)
 {
     struct daemon *daemon = daemon_start(NULL);
@@ -243,6 +244,7 @@ static void a_container_needs_only_the_socket(void)
     struct container container;
     snprintf(container.folder, sizeof(container.folder), "%s", scratch_folder("root"));
     snprintf(container.token, sizeof(container.token), "%s", share(far->region, READ_WRITE));
+    must_sys(mkdir(scoped_text("%s/proc", container.folder), 0755));
     must_sys(link(daemon->socket, scoped_text("%s/sock", container.folder)));
     struct child *child = child_start(enter_container, &container, sizeof(container), NULL);
     if (!child_hear(child))

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "daemon/control/client.h"
+#include "daemon/device/device.h"
 #include "daemon/engine/spread.h"
 #include "proto/shm.h"
 
@@ -134,7 +135,7 @@ static bool take(struct client *client, struct gathering *gathering, uint64_t id
             transfer_cancel(intake->running[slot], id & ~RING_CANCEL);
         return true;
     }
-    if (unlikely(intake->running[slot] || intake->running_count >= RING_SLOTS)) {
+    if (unlikely(intake->running[slot] || intake->running_count - intake->held >= RING_SLOTS)) {
         client_expel(client, "it submitted a request in a slot that is in use");
         return false;
     }
@@ -317,6 +318,20 @@ void intake_untrack(struct client *client, struct transfer *transfer, enum cause
         engine_changed(client->node);
 }
 
+void intake_hold(struct client *client)
+{
+    client->intake.held++;
+    client->intake.running_count++;
+}
+
+void intake_let_go(struct client *client)
+{
+    client->intake.held--;
+    client->intake.running_count--;
+    if (client->closing || client->node->stopping)
+        engine_changed(client->node);
+}
+
 void intake_refuse(struct client *client, const struct ring_request *request, const struct batch *batch,
                    enum cause cause)
 {
@@ -351,6 +366,7 @@ int intake_open(struct client *client, int rings_fd, int arena_fd, struct failur
     poller_init(&intake->poller, poll_rings, arm_doorbell);
     task_init(&intake->publishing, publish);
     task_init(&intake->rousing, rouse);
+    list_init(&intake->device_sets);
 
     /* Only shared memory has seals, and a read of any other file could block the engine. */
     bool sound = shm_is_safe(rings_fd, 0, sizeof(struct rings)) && fcntl(arena_fd, F_GET_SEALS) >= 0;
@@ -379,6 +395,7 @@ void intake_close(struct client *client)
     if (!intake->rings)
         return;
     intake_publish(client);
+    device_sets_close(client);
     task_cancel(&intake->rousing);
     poller_deactivate(&intake->poller);
     engine_unwatch(client->node, &intake->doorbell);

@@ -7,6 +7,8 @@
 
 struct batch;
 struct client;
+struct errand;
+struct handle;
 struct transfer;
 
 struct intake {
@@ -25,6 +27,10 @@ struct intake {
 
     struct transfer **running; /* by slot */
     uint32_t running_count;
+    uint32_t held; /* of those, the transfers of device queues */
+
+    struct list device_sets;
+    uint32_t device_set_count, device_queue_count;
 };
 
 /* Takes both descriptors. */
@@ -56,6 +62,15 @@ static inline struct ring_result *intake_complete(struct intake *intake, uint64_
 void intake_count(struct client *client, uint32_t completed, enum cause cause);
 void intake_track(struct client *client, struct transfer *transfer);
 void intake_untrack(struct client *client, struct transfer *transfer, enum cause cause);
+
+/* A transfer that has no slot counts as running between these two, so a close or a stop waits for it. */
+void intake_hold(struct client *client);
+void intake_let_go(struct client *client);
+/* submit.c has these two, which are like transfer_run. A signal is a copy of no bytes within an own region.
+ */
+void transfer_watch(struct client *client, struct handle *handle, struct errand *errand);
+void transfer_signal(struct client *client, const struct ring_request *request, struct handle *word,
+                     struct handle *own, struct errand *errand);
 
 void intake_refuse(struct client *client, const struct ring_request *request, const struct batch *batch,
                    enum cause cause);

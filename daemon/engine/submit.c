@@ -67,24 +67,56 @@ void transfer_submit(struct client *client, const struct ring_request *request, 
     transfer_begin(transfer, cause);
 }
 
+/* Without memory it ends the errand, and returns NULL. */
+static struct transfer *errand_begin(struct client *client, const struct ring_request *request,
+                                     struct errand *errand)
+{
+    struct transfer *transfer = transfer_new(client, request);
+    if (!transfer) {
+        errand->done(errand, &(struct ring_result){.cause = CAUSE_NO_MEMORY});
+        return NULL;
+    }
+    transfer->parent = errand;
+    return errand->transfer = transfer;
+}
+
 void transfer_run(struct client *client, const struct order *order, struct errand *errand)
 {
     struct buffer riders = order->riders;
-    struct transfer *transfer = transfer_new(client, &order->request);
+    struct transfer *transfer = errand_begin(client, &order->request, errand);
     if (!transfer) {
         buffer_free(&riders);
-        errand->done(errand, &(struct ring_result){.cause = CAUSE_NO_MEMORY});
         return;
     }
     transfer->request.op = RING_COPY;
     transfer->request.src_layout_bytes = transfer->request.dst_layout_bytes = 0;
     transfer->streaming = order->streaming;
     transfer->riders = riders;
-    transfer->parent = errand;
-    errand->transfer = transfer;
     side_take(&transfer->src, order->src.handle, order->src.extent, order->src.blob);
     side_take(&transfer->dst, order->dst.handle, order->dst.extent, order->dst.blob);
     if (order->spread)
         spread_add(order->spread, transfer);
+    transfer_begin(transfer, CAUSE_NONE);
+}
+
+void transfer_watch(struct client *client, struct handle *handle, struct errand *errand)
+{
+    struct transfer *transfer = errand_begin(client, &(struct ring_request){.op = RING_WATCH}, errand);
+    if (!transfer)
+        return;
+    side_take(&transfer->src, handle, (struct extent){0}, NULL);
+    transfer_begin(transfer, CAUSE_NONE);
+}
+
+void transfer_signal(struct client *client, const struct ring_request *request, struct handle *word,
+                     struct handle *own, struct errand *errand)
+{
+    struct transfer *transfer = errand_begin(client, request, errand);
+    if (!transfer)
+        return;
+    transfer->word_pending = true;
+    side_take(&transfer->src, own, (struct extent){0}, NULL);
+    side_take(&transfer->dst, own, (struct extent){0}, NULL);
+    side_take(&transfer->word, word, (struct extent){NULL, request->word_offset}, NULL);
     transfer_begin(transfer, CAUSE_NONE);
 }

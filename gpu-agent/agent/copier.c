@@ -120,8 +120,10 @@ static void dispatch(struct copier *copier, const struct agent_job *job, struct 
     if (direction == GPU_TO_GPU && src != dst)
         copy->source_lane = &copier->gpus->all[src].lanes[direction][job->priority];
     copy->host_side = src < 0 ? &copy->src : dst < 0 ? &copy->dst : NULL;
-    struct lane *lane = &gpu->lanes[direction][job->priority];
-    if ((job->pack_dst && copy->dst.cursor.layout) || (job->pack_src && copy->src.cursor.layout)) {
+    copy->plain = job->plain && direction != GPU_TO_GPU;
+    struct lane *lane = &(copy->plain ? gpu->plain_lanes : gpu->lanes)[direction][job->priority];
+    if (!copy->plain &&
+        ((job->pack_dst && copy->dst.cursor.layout) || (job->pack_src && copy->src.cursor.layout))) {
         exit_if_ruined(lane->cuda->cuCtxSetCurrent(lane->context));
         copy->by_kernel = packer_accepts(lane, copy);
     }

@@ -88,6 +88,9 @@ static CUresult open_lanes(const struct cuda_driver *cuda, struct gpu *gpu)
         for (int priority = 0; priority < PRIORITY_COUNT && !result; priority++)
             result = lane_open(&gpu->lanes[direction][priority], cuda, gpu->context,
                                least + (greatest - least) * priority / PRIORITY_URGENT);
+    for (int direction = 0; direction < GPU_TO_GPU; direction++)
+        for (int priority = 0; priority < PRIORITY_COUNT && !result; priority++)
+            result = lane_open(&gpu->plain_lanes[direction][priority], cuda, gpu->context, greatest);
     return result;
 }
 

@@ -14,6 +14,7 @@ struct gpu {
     bool open; /* from then on the rest is there, and the lanes are the copier's */
     CUcontext context;
     struct lane lanes[DIRECTION_COUNT][PRIORITY_COUNT];
+    struct lane plain_lanes[GPU_TO_GPU][PRIORITY_COUNT]; /* never held up by a kernel */
     struct packer packer;
 };
 

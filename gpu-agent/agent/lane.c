@@ -39,8 +39,18 @@ static bool can_merge(const struct pieces *pieces, const struct copy *first, con
            !ranges_overlap(pieces->dsts[0], pieces->srcs[0], merged);
 }
 
+static CUresult queue_singly(const struct lane *lane, const struct pieces *pieces)
+{
+    CUresult result = CUDA_SUCCESS;
+    for (size_t i = 0; i < pieces->count && !result; i++)
+        result = lane->cuda->cuMemcpyAsync(pieces->dsts[i], pieces->srcs[i], pieces->sizes[i], lane->stream);
+    return result;
+}
+
 static CUresult queue_pieces(const struct lane *lane, struct pieces *pieces, const struct copy *copy)
 {
+    if (copy->plain)
+        return queue_singly(lane, pieces);
     if (copy->source_lane)
         return pieces_queue_between_gpus(lane->cuda, pieces, copy->context, copy->source_lane->context,
                                          lane->stream);

@@ -13,6 +13,7 @@ struct copy {
     CUcontext context;              /* the GPU's; between two, the destination's */
     const struct lane *source_lane; /* between two GPUs, the source's; else NULL */
     bool mergeable;                 /* it may end together with its neighbours */
+    bool plain;                     /* no batch either, which may take the GPU's cores */
     bool by_kernel, begun;
     unsigned kernels; /* launched for it */
     CUresult result;

@@ -9,6 +9,8 @@
 #include "daemon/channels/gpu/agent.h"
 #include "proto/shm.h"
 
+#define JOBS_KEPT_FOR_PLAIN 32U /* the others may all be stuck behind a kernel */
+
 static struct agent *agent_of(struct agent_jobs *jobs)
 {
     return container_of(jobs, struct agent, jobs);
@@ -50,6 +52,7 @@ static void post(struct node *node, struct agent_jobs *jobs, struct op *op)
     job->src = describe_side(&op->src, op->size, job->extents + job->dst.extent_bytes / sizeof(uint64_t));
     job->size = op->size;
     job->priority = op->priority;
+    job->plain = op->plain;
     job->pack_dst = op->pack_dst;
     job->pack_src = op->pack_src;
     jobs->ops[number] = op;
@@ -66,10 +69,10 @@ static void start(struct node *node, struct op *op)
         return;
     if (!lies_in_import(op->dst.region) || !lies_in_import(op->src.region))
         op_finish(node, op, CAUSE_GPU_FAILED);
-    else if (jobs->spare_count)
+    else if (jobs->spare_count > (op->plain ? 0 : JOBS_KEPT_FOR_PLAIN))
         post(node, jobs, op);
     else
-        fair_queue_push(&jobs->backlog, op->priority, &op->link);
+        fair_queue_push(op->plain ? &jobs->plain_backlog : &jobs->backlog, op->priority, &op->link);
 }
 
 const struct channel gpu_channel = {CHANNEL_GPU, start};
@@ -106,8 +109,10 @@ static bool poll_ring(struct poller *poller)
     struct node *node = agent_of(jobs)->node;
     if (!collect(node, jobs))
         return false;
-    while (jobs->spare_count && !fair_queue_is_empty(&jobs->backlog))
+    while (jobs->spare_count > JOBS_KEPT_FOR_PLAIN && !fair_queue_is_empty(&jobs->backlog))
         post(node, jobs, fair_queue_pop(&jobs->backlog, struct op, link));
+    while (jobs->spare_count && !fair_queue_is_empty(&jobs->plain_backlog))
+        post(node, jobs, fair_queue_pop(&jobs->plain_backlog, struct op, link));
     return true;
 }
 
@@ -142,6 +147,7 @@ void jobs_init(struct agent *agent)
     poller_init(&jobs->poller, poll_ring, arm);
     task_init(&jobs->publish, publish);
     fair_queue_init(&jobs->backlog);
+    fair_queue_init(&jobs->plain_backlog);
     list_init(&jobs->running);
     make_all_spare(jobs);
 }
@@ -174,6 +180,8 @@ void jobs_lose(struct agent *agent, struct list *posted, struct list *unposted)
     list_take(posted, &jobs->running);
     make_all_spare(jobs);
     for (struct op *op; (op = fair_queue_pop(&jobs->backlog, struct op, link));)
+        list_append(unposted, &op->link);
+    for (struct op *op; (op = fair_queue_pop(&jobs->plain_backlog, struct op, link));)
         list_append(unposted, &op->link);
     jobs->posted = jobs->done = jobs->ring->posted = jobs->ring->done = 0;
 }

@@ -1,0 +1,1 @@
+$(GPU_LIB): $(call objects,gpu-agent/queues/memory.c)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client-lib/device/device.h"
 #include "client-lib/lease.h"
 #include "client-lib/names.h"
 #include "client-lib/prepared.h"
@@ -38,6 +39,7 @@ const char *gpurdma_way_name(unsigned way)
 /* No daemon may be using the client's memory, unless this is a forked child, which has none of it. */
 static void client_free(gpurdma_client *client, bool forked)
 {
+    devices_free(client, forked);
     progress_free(&client->progress);
     staged_free(&client->staged, forked);
     prepared_free_all(client);
@@ -79,6 +81,7 @@ int gpurdma_open(const struct gpurdma_open_opts *opts, gpurdma_client **client)
     list_init(&opened->attachments);
     list_init(&opened->ports);
     list_init(&opened->prepared);
+    list_init(&opened->devices);
     link_init(&opened->link);
     if (name_space)
         memcpy(opened->link.name_space, name_space, strlen(name_space) + 1);

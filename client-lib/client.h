@@ -23,6 +23,8 @@ struct gpurdma_client {
     /* All that a restarted daemon is told again. The trees are tsearch's. */
     struct handles handles;
     struct list attachments, ports;
+    struct list devices;
+    bool devices_are_served; /* by this connection's daemon, though it may still be being restated to */
     void *mappings, *grants, *leases, *names;
 };
 

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "client-lib/client.h"
+#include "client-lib/device/device.h"
 #include "client-lib/greeting.h"
 #include "client-lib/outage.h"
 #include "client-lib/restate.h"
@@ -93,6 +94,9 @@ static void settle(gpurdma_client *client)
     if (crashed)
         link->state = LINK_DOWN;
     outage_begin(&client->requests, crashed);
+    if (crashed || (client->devices_are_served && !link->connection.said_goodbye))
+        devices_fail(client, CAUSE_DAEMON_LOST);
+    client->devices_are_served = false;
     close_lifelines(link);
     connection_reset(&link->connection);
     link->busy = false;
@@ -114,6 +118,7 @@ static void watch_clock(gpurdma_client *client)
     pthread_mutex_lock(&client->mutex);
     link->state = LINK_DOWN;
     outage_give_up(&client->requests);
+    devices_fail(client, CAUSE_DAEMON_LOST);
     pthread_cond_broadcast(&client->changed);
     pthread_mutex_unlock(&client->mutex);
     progress_lose_daemon(&client->progress);

@@ -5,6 +5,7 @@
 
 #include "client-lib/attach.h"
 #include "client-lib/client.h"
+#include "client-lib/device/device.h"
 #include "client-lib/grant.h"
 #include "client-lib/mapping.h"
 #include "client-lib/outage.h"
@@ -58,6 +59,7 @@ static void region_forget(gpurdma_region *region)
 {
     grants_drop_region(region);
     prepared_drop_region(region);
+    devices_drop_region(region);
     if (region->attachment)
         attachment_drop_region(region);
     handles_remove(&region->client->handles, &region, 1);

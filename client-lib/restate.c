@@ -5,6 +5,7 @@
 #include "client-lib/announce.h"
 #include "client-lib/attach.h"
 #include "client-lib/client.h"
+#include "client-lib/device/device.h"
 #include "client-lib/grant.h"
 #include "client-lib/lease.h"
 #include "client-lib/names.h"
@@ -83,6 +84,8 @@ static int resume(gpurdma_client *client)
     pthread_mutex_lock(&client->mutex);
     int status = attachments_restate(client);
     if (status == 0)
+        status = devices_resume(client);
+    if (status == 0)
         status = call_start(client, &call, NULL, 0, NULL);
     if (status == 0) {
         outage_end(&client->requests, &client->handles);
@@ -98,6 +101,8 @@ static int resume(gpurdma_client *client)
 int restate(gpurdma_client *client)
 {
     int status = restate_regions(client);
+    if (status == 0)
+        status = devices_restate(client);
     if (status == 0)
         status = restate_rights(client);
     return status == 0 ? resume(client) : status;

@@ -27,6 +27,7 @@
     X(verbs_posts) X(verbs_work_requests) X(verbs_inline) X(verbs_flushes) \
     X(memcpy_bytes) X(gpu_bytes) X(library_bytes) X(file_bytes) \
     X(file_direct_bytes) X(file_syncs) X(gpu_kernels) X(agent_retries) X(relayed_bytes) \
+    X(device_entries) \
     X(relay_bypasses) X(plans_searched)
 /* clang-format on */
 

@@ -32,6 +32,7 @@ struct agent_job {
     uint32_t size;
     uint8_t priority;
     bool pack_dst, pack_src; /* a kernel is to scatter or gather that side's pieces */
+    bool plain;              /* COPY_PLAIN; it waits behind no other kind */
     uint32_t cause, kernels; /* the answer, and how many launches it took */
     uint64_t
         extents[2 * (EXTENT_BYTES_MAX / sizeof(uint64_t))]; /* encoded: dst's, and right after it src's */

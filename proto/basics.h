@@ -36,6 +36,9 @@ enum {
 };
 /* The same bits as GPURDMA_DURABLE and those after it. */
 enum { COPY_DURABLE = 2, COPY_PACK_SRC = 4, COPY_PACK_DST = 8, COPY_NO_PACK_SRC = 16, COPY_NO_PACK_DST = 32 };
+/* For copies that a running kernel awaits: a GPU is reached only by contiguous copies to and from the host.
+ */
+enum { COPY_PLAIN = 1 << 14 };
 enum { ACCESS_READ = 1, ACCESS_WRITE = 2 };
 enum priority { PRIORITY_BULK, PRIORITY_NORMAL, PRIORITY_URGENT, PRIORITY_COUNT };
 

@@ -40,6 +40,7 @@ enum frame_type {
 enum {
     FRAME_STREAMING = 1, /* the whole copy is far larger than the cache */
     FRAME_PACK = 2,      /* gather or scatter the extent's pieces in bulk */
+    FRAME_PLAIN = 128,   /* COPY_PLAIN */
     FRAME_MAY_LAND = 4,  /* in the answer to a RELAY: bytes for a destination that failed may yet arrive */
 };
 

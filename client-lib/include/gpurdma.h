@@ -358,6 +358,7 @@ const char *gpurdma_way_name(unsigned way);
 
 #include "gpurdma/messages.h"
 
+#include "gpurdma/device.h"
 #include "gpurdma/groups.h"
 #include "gpurdma/names.h"
 

@@ -8,6 +8,7 @@
 #include "daemon/control/listener.h"
 #include "daemon/control/socket.h"
 #include "daemon/pairs/pairs.h"
+#include "daemon/device/device.h"
 #include "proto/text.h"
 
 #define DESCRIPTORS_EACH_CLIENT 4 /* its socket, pidfd, arena and doorbell */
@@ -126,6 +127,7 @@ static const struct {
     [CTL__CALL__BODY_REVOKE] = {call_revoke, .needs_rings = true},
     [CTL__CALL__BODY_ATTACH] = {call_attach, .needs_rings = true},
     [CTL__CALL__BODY_QUERY] = {call_query, .needs_rings = true},
+    [CTL__CALL__BODY_DEVICE] = {call_device, .needs_rings = true},
     [CTL__CALL__BODY_OPEN_LEASE] = {call_open_lease, .needs_rings = true},
     [CTL__CALL__BODY_PUBLISH] = {call_publish, .needs_rings = true},
     [CTL__CALL__BODY_UNPUBLISH] = {call_unpublish, .needs_rings = true},

@@ -139,6 +139,7 @@ static void take_step(struct chunk *chunk)
     chunk->step_started = node_of(chunk)->now;
     op->streaming = transfer->streaming;
     op->durable = transfer->request.copy_flags & COPY_DURABLE;
+    op->plain = transfer->request.copy_flags & COPY_PLAIN;
     op->pack_src = plan->pack_src && *chunk->step != STEP_EMPTY;
     op->pack_dst = plan->pack_dst && *chunk->step != STEP_FILL;
 

@@ -49,6 +49,7 @@ struct op {
     uint8_t priority;
     bool streaming;  /* the whole copy is far larger than the cache */
     bool durable;    /* a sync follows the whole copy */
+    bool plain;      /* COPY_PLAIN */
     bool own_source; /* src is the requester's own region */
     /* The channel gathers or scatters that side's pieces in bulk: TCP through a buffer, the GPU by a kernel.
      */

@@ -79,7 +79,7 @@ static struct plan_key key_of(const struct plan_query *query)
                     side_key(query->dst, query->dst_piece_bytes, query->size) << 16 |
                     size_bucket(query->size) << 32 | (uint64_t)query->own_source << 38 |
                     (uint64_t)query->dst_is_relay << 39 | (uint64_t)(uint8_t)query->networks << 40 |
-                    (uint64_t)(query->flags & PACK_FLAGS) << 48 | 1ULL << 63;
+                    (uint64_t)(query->flags & (PACK_FLAGS | COPY_PLAIN)) << 48 | 1ULL << 63;
     return (struct plan_key){copy, query->chunk_bytes | (uint64_t)(uint16_t)query->require << 32 |
                                        (uint64_t)(uint16_t)query->avoid << 48};
 }

@@ -62,12 +62,18 @@ uint32_t path_append(uint32_t path, const struct channel *channel)
     return path | (uint32_t)__builtin_ffs((int)channel->id) << shift;
 }
 
+static bool must_pass_host(const struct plan_query *query, const struct middle *middle)
+{
+    return (query->flags & COPY_PLAIN) && middle->channel == &gpu_channel && query->src->gpu &&
+           query->dst->gpu;
+}
+
 /* Leaves out the paths that are another path under a second name. */
 static bool is_worth_staging(const struct plan_query *query, const struct middle *middle,
                              const struct channel *staging, bool source)
 {
     if (staging == &gpu_channel)
-        return middle->network;
+        return middle->network || (source && must_pass_host(query, middle));
     if (staging == &file_channel)
         return middle->network || middle->channel == &gpu_channel || (middle->channel == staging && source);
     if (staging == &memcpy_channel && middle->channel == &tcp_channel)
@@ -123,7 +129,8 @@ static bool can_run(const struct plan_query *query, const struct middle *middle,
 {
     unsigned src_ways = plan->before ? WAY_SHARED : query->src->ways;
     unsigned dst_ways = plan->after ? WAY_SHARED : query->dst->ways;
-    if (!((src_ways | dst_ways) & middle->serves) || src_ways & dst_ways & WAY_FILE)
+    if (!((src_ways | dst_ways) & middle->serves) || src_ways & dst_ways & WAY_FILE ||
+        (must_pass_host(query, middle) && !plan->before))
         return false;
     return middle->network || !uses_pool(plan->before) || !uses_pool(plan->after);
 }

@@ -58,16 +58,16 @@ void lane_encode_call(const struct op *op, struct frame_target *out)
 {
     const struct place *remote = remote_place(op);
     bool pack = remote == &op->src ? op->pack_src : op->pack_dst;
-    *out = (struct frame_target){
-        .frame = {.type = frame_types[op->kind],
-                  .flags = (op->streaming ? FRAME_STREAMING : 0) | (pack ? FRAME_PACK : 0),
-                  .length = sizeof(*out),
-                  .call = op->call,
-                  .size = op->size},
-        .grant = op->grant->id,
-        .lease = op->lease,
-        .member = op->kind == OP_RELAY ? count_destinations(op->body) : op->member,
-        .window = op->window.id};
+    *out = (struct frame_target){.frame = {.type = frame_types[op->kind],
+                                           .flags = (op->streaming ? FRAME_STREAMING : 0) |
+                                                    (pack ? FRAME_PACK : 0) | (op->plain ? FRAME_PLAIN : 0),
+                                           .length = sizeof(*out),
+                                           .call = op->call,
+                                           .size = op->size},
+                                 .grant = op->grant->id,
+                                 .lease = op->lease,
+                                 .member = op->kind == OP_RELAY ? count_destinations(op->body) : op->member,
+                                 .window = op->window.id};
     if (op->kind == OP_ATOMIC)
         encode_atomic(op, (struct frame_atomic *)out);
     if (op->kind == OP_FORWARD || op->kind == OP_RELAY) {

@@ -113,6 +113,7 @@ static struct served_window *new_window(struct lane *lane, const struct frame_ta
                                             .size = call->frame.size,
                                             .priority = lane->priority,
                                             .streaming = writing && (call->frame.flags & FRAME_STREAMING),
+                                            .plain = call->frame.flags & FRAME_PLAIN,
                                             .pack_src = pack && !writing,
                                             .pack_dst = pack && writing}};
     if (!window->id) {

@@ -69,6 +69,7 @@ struct agent_jobs {
     struct list running; /* the same, in the order of posting */
     uint32_t spare[AGENT_JOBS], spare_count;
     struct fair_queue backlog; /* ops beyond the ring; the engine bounds how many there are */
+    struct fair_queue plain_backlog;
 };
 
 struct trials {

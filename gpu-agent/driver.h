@@ -90,6 +90,19 @@
     X(cuStreamWriteValue64, 11070)                                                                           \
     X(cuStreamWaitValue32, 11070)                                                                            \
     X(cuStreamWaitValue64, 11070)                                                                            \
+    X(cuStreamGetCtx, 9020)                                                                                  \
+    X(cuStreamGetId, 12000)                                                                                  \
+    X(cuStreamBeginCapture, 10010)                                                                           \
+    X(cuStreamEndCapture, 10000)                                                                             \
+    X(cuStreamGetCaptureInfo, 11030)                                                                         \
+    X(cuThreadExchangeStreamCaptureMode, 10010)                                                              \
+    X(cuUserObjectCreate, 11030)                                                                             \
+    X(cuUserObjectRelease, 11030)                                                                            \
+    X(cuGraphRetainUserObject, 11030)                                                                        \
+    X(cuGraphInstantiateWithFlags, 11040)                                                                    \
+    X(cuGraphLaunch, 10000)                                                                                  \
+    X(cuGraphExecDestroy, 10000)                                                                             \
+    X(cuGraphDestroy, 10000)                                                                                 \
     X(cuEventCreate, 2000)                                                                                   \
     X(cuEventDestroy, 4000)                                                                                  \
     X(cuEventRecord, 2000)                                                                                   \

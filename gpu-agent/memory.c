@@ -5,15 +5,36 @@
 
 #define CONTEXT_SYNC_MEMOPS 0x80U /* CU_CTX_SYNC_MEMOPS, which toolkits before 12.1 lack */
 
+static __thread unsigned depth;
+static __thread CUstreamCaptureMode program_mode;
+
+/* In the default mode, a call such as cuStreamQuery would ruin a capture that any thread has begun. */
+CUresult context_enter(const struct cuda_driver *cuda, CUcontext context)
+{
+    CUresult result = cuda->cuCtxPushCurrent(context);
+    if (!result && depth++ == 0) {
+        program_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        cuda->cuThreadExchangeStreamCaptureMode(&program_mode);
+    }
+    return result;
+}
+
+void context_leave(const struct cuda_driver *cuda)
+{
+    CUcontext popped;
+    if (--depth == 0)
+        cuda->cuThreadExchangeStreamCaptureMode(&program_mode);
+    cuda->cuCtxPopCurrent(&popped);
+}
+
 CUresult memory_enter(const struct gpu_memory *memory)
 {
-    return memory->cuda->cuCtxPushCurrent(memory->context);
+    return context_enter(memory->cuda, memory->context);
 }
 
 void memory_leave(const struct gpu_memory *memory)
 {
-    CUcontext popped;
-    memory->cuda->cuCtxPopCurrent(&popped);
+    context_leave(memory->cuda);
 }
 
 static void free_description(struct gpu_memory *memory)

@@ -27,6 +27,10 @@ struct gpu_memory {
     CUstream stream; /* the stager's, from its first copy on: here it cannot outlive its context */
 };
 
+/* Makes the context current, and lets the thread make any call beside the program's captures. */
+CUresult context_enter(const struct cuda_driver *cuda, CUcontext context);
+void context_leave(const struct cuda_driver *cuda);
+
 /* Describes memory in the context, or with NULL in the device's primary one. On success that context is
  * current, until memory_leave. */
 int memory_begin(int ordinal, CUcontext context, struct gpu_memory **memory, struct failure *failure);

@@ -1,5 +1,5 @@
 /* What every entry point does first, and how the double reports. */
-#include "tests/cuda/double.h"
+#include "tests/cuda/graph.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -141,7 +141,7 @@ struct call call_enter(const char *function, enum need need)
     }
     trace("%.*s", (int)length, function);
     pthread_mutex_lock(&process.lock);
-    CUresult refusal = unmet(need);
+    CUresult refusal = unmet(need) ?: capture_check_call(function, length);
     return (struct call){.refusal = refusal ? refusal : injected_failure(function, length), .locked = true};
 }
 

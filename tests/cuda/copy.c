@@ -1,6 +1,6 @@
 /* Copies and memsets. All are stream work that reads its source when it runs. */
+#include "tests/cuda/graph.h"
 #include "tests/cuda/memory.h"
-#include "tests/cuda/stream.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -107,6 +107,7 @@ static CUresult start(CUstream stream, const struct copy *copy)
         submit(stream, copy, false);
         return CUDA_SUCCESS;
     }
+    TRY(capture_forbids(stream));
     violation("an asynchronous copy of %zu bytes names pageable memory, so it blocks",
               copy->width * copy->height);
     return point_wait(submit(stream, copy, false));
@@ -317,6 +318,7 @@ CUresult cuMemcpyBatchAsync_12080(CUdeviceptr *dsts, CUdeviceptr *srcs, size_t *
     if (!hStream || hStream == CU_STREAM_LEGACY || !attributes_are_valid(attrs, attrIdxs, numAttrs, count))
         return CUDA_ERROR_INVALID_VALUE;
     TRY(stream_resolve(&hStream));
+    TRY(capture_forbids(hStream));
 
     struct copy *copies = allocate(count * sizeof *copies);
     CUresult result = CUDA_SUCCESS;

@@ -1,5 +1,5 @@
 /* Events: each names a point in a stream. */
-#include "tests/cuda/stream.h"
+#include "tests/cuda/graph.h"
 
 #define EVENT_MAGIC 0x544e455645444443ULL
 #define EVENT_FLAGS (CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING)
@@ -52,6 +52,7 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
     ENTER(NEED_NO_FAULT);
     TRY(check_event(hEvent));
     TRY(stream_resolve(&hStream));
+    TRY(capture_forbids(hStream));
     if (hEvent->context != hStream->context)
         return CUDA_ERROR_INVALID_HANDLE;
     hEvent->point = stream_submit_wait(hStream, (struct point){0});
@@ -77,6 +78,7 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags)
     ENTER(NEED_NO_FAULT);
     TRY(check_event(hEvent));
     TRY(stream_resolve(&hStream));
+    TRY(capture_forbids(hStream));
     if (Flags)
         return CUDA_ERROR_INVALID_VALUE;
     stream_submit_wait(hStream, hEvent->point);

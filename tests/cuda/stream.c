@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "tests/cuda/graph.h"
+
 #define STREAM_MAGIC 0x4d41455254534443ULL
 
 /* Streams are never freed, so that events can outlive them and a stale handle is recognised. */
@@ -101,6 +103,7 @@ static CUresult create(unsigned flags, CUstream *created)
     CUcontext context = current_context();
     CUstream stream = allocate(sizeof *stream);
     *stream = (struct CUstream_st){.magic = STREAM_MAGIC,
+                                   .id = random_id(),
                                    .context = context,
                                    .next = context->streams,
                                    .blocking = !flags,
@@ -119,7 +122,7 @@ static bool is_default(CUstream stream)
     return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
 }
 
-CUresult stream_resolve(CUstream *stream)
+CUresult stream_find(CUstream *stream)
 {
     if (!is_default(*stream)) {
         if ((*stream)->magic == STREAM_MAGIC && !(*stream)->destroyed)
@@ -134,6 +137,15 @@ CUresult stream_resolve(CUstream *stream)
         TRY(create(CU_STREAM_DEFAULT, &context->null_stream));
     *stream = context->null_stream;
     return CUDA_SUCCESS;
+}
+
+CUresult stream_resolve(CUstream *stream)
+{
+    bool is_legacy = !*stream || *stream == CU_STREAM_LEGACY;
+    TRY(stream_find(stream));
+    if (is_legacy)
+        return capture_forbids_legacy((*stream)->context);
+    return capture_is_ruined(*stream) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
 }
 
 static void append(CUstream stream, struct work *work)
@@ -165,6 +177,8 @@ static bool must_follow(CUstream stream, CUstream other)
 
 struct point stream_submit(CUstream stream, struct work *work)
 {
+    if (capture_takes(stream, work))
+        return (struct point){0};
     while (stream->submitted - stream->finished >= (uint64_t)settings()->queue_depth)
         pthread_cond_wait(&process.progress, &process.lock);
     for (CUstream other = stream->context->streams; other; other = other->next)
@@ -234,6 +248,23 @@ CUresult cuStreamDestroy(CUstream hStream)
     return process.fault;
 }
 
+CUresult cuStreamGetCtx(CUstream hStream, CUcontext *pctx)
+{
+    ENTER(NEED_INIT);
+    TRY(stream_find(&hStream));
+    *pctx = hStream->context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetId(CUstream hStream, unsigned long long *streamId)
+{
+    ENTER(NEED_INIT);
+    TRY(stream_find(&hStream));
+    TRY(capture_forbids(hStream));
+    *streamId = hStream->id;
+    return CUDA_SUCCESS;
+}
+
 /* The legacy stream is busy while any blocking stream is. */
 static bool is_busy(CUstream stream)
 {
@@ -248,6 +279,7 @@ CUresult cuStreamQuery(CUstream hStream)
 {
     ENTER(NEED_NO_FAULT);
     TRY(stream_resolve(&hStream));
+    TRY(capture_forbids(hStream));
     return is_busy(hStream) ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
@@ -255,6 +287,7 @@ CUresult cuStreamSynchronize(CUstream hStream)
 {
     ENTER(NEED_NO_FAULT);
     TRY(stream_resolve(&hStream));
+    TRY(capture_forbids(hStream));
     if (hStream == hStream->context->null_stream)
         return point_wait(stream_submit_wait(hStream, (struct point){0}));
     return point_wait(end_of(hStream));

@@ -16,6 +16,8 @@ struct CUstream_st {
     uint64_t magic;
     CUcontext context;
     CUstream next;
+    uint64_t id;
+    CUgraph capture; /* or NULL */
     bool blocking, destroyed;
     struct work *head, **tail;
     uint64_t submitted, finished;
@@ -29,6 +31,8 @@ struct point {
 };
 
 /* Checks a caller's handle, and turns the default streams into the current context's. */
+CUresult stream_find(CUstream *stream);
+/* The same for a call that uses the stream, which a capture may forbid. */
 CUresult stream_resolve(CUstream *stream);
 struct point stream_submit(CUstream stream, struct work *work);
 /* Submits work that only waits for the point. */

@@ -1,5 +1,5 @@
 /* Versioned lookup. The table is kept apart from the loader's, so that it checks the loader's versions. */
-#include "tests/cuda/stream.h"
+#include "tests/cuda/graph.h"
 
 #include <cudaTypedefs.h>
 #include <limits.h>
@@ -97,6 +97,20 @@ static const struct symbol {
     SYMBOL(cuStreamWriteValue64, 11070, LATEST),
     SYMBOL(cuStreamWaitValue32, 11070, LATEST),
     SYMBOL(cuStreamWaitValue64, 11070, LATEST),
+    SYMBOL(cuStreamGetCtx, 9020, 12050),
+    SYMBOL(cuStreamGetId, 12000, LATEST),
+    SYMBOL(cuStreamBeginCapture, 10010, LATEST),
+    SYMBOL(cuStreamEndCapture, 10000, LATEST),
+    SYMBOL_AS("cuStreamGetCaptureInfo", PFN_cuStreamGetCaptureInfo_v11030, cuStreamGetCaptureInfo_11030,
+              11030, 12030),
+    SYMBOL(cuThreadExchangeStreamCaptureMode, 10010, LATEST),
+    SYMBOL(cuUserObjectCreate, 11030, LATEST),
+    SYMBOL(cuUserObjectRelease, 11030, LATEST),
+    SYMBOL(cuGraphRetainUserObject, 11030, LATEST),
+    SYMBOL(cuGraphInstantiateWithFlags, 11040, LATEST),
+    SYMBOL(cuGraphLaunch, 10000, LATEST),
+    SYMBOL(cuGraphExecDestroy, 10000, LATEST),
+    SYMBOL(cuGraphDestroy, 10000, LATEST),
     SYMBOL(cuEventCreate, 2000, LATEST),
     SYMBOL(cuEventDestroy, 4000, LATEST),
     SYMBOL(cuEventRecord, 2000, LATEST),

@@ -27,7 +27,7 @@ struct test_case {
     }
 
 /* Each ends with an empty case. */
-extern const struct test_case process_cases[], memory_cases[], sharing_cases[], stream_cases[],
+extern const struct test_case process_cases[], memory_cases[], sharing_cases[], stream_cases[], graph_cases[],
     kernel_cases[];
 
 void kernels_walk_layouts_of_more_than_32_bits(void); /* one of the kernel cases */

@@ -1,0 +1,55 @@
+/* What the rest of the library asks of stream order. Call without the progress lock, but for
+ * streams_have_waiting. */
+#pragma once
+
+#include "client-lib/client.h"
+#include "client-lib/encoded.h"
+
+/* Takes a caller's options, of any size. */
+static inline bool opts_on_stream(const struct gpurdma_copy_opts *opts)
+{
+    return opts && opts->size >= offsetof(struct gpurdma_copy_opts, priority) &&
+           opts->flags & GPURDMA_ON_STREAM;
+}
+
+static inline bool any_on_stream(const struct gpurdma_copy_opts *const *opts, size_t count)
+{
+    for (size_t i = 0; opts && i < count; i++)
+        if (opts_on_stream(opts[i]))
+            return true;
+    return false;
+}
+
+/* In place of encoded_submit. Only a prepared copy can be captured. */
+int copy_on_stream(const struct encoded_copy *copy, bool is_prepared,
+                   const struct gpurdma_copy_opts *const *opts, gpurdma_request *requests);
+
+/* Memory that a call uses. An output need not be read, unless the call may leave some of it as it was. */
+struct stream_buffer {
+    void *address;
+    size_t size;
+    bool read, written;
+};
+
+/* Any other call, to be made at its turn. */
+struct stream_call {
+    /* Makes it, under the progress lock, with host memory in place of each GPU buffer. */
+    int (*start)(const struct stream_call *call, const struct gpurdma_range *buffers,
+                 const struct gpurdma_copy_opts *opts, gpurdma_request *request);
+    /* Optional: it will never be made, though others count on it. The calls of one object that have this are
+     * made in the order in which they came, with or without a stream. */
+    void (*abandon)(void *object);
+    void *object, *other_object; /* an endpoint, a group or a region: see streams_forget */
+    const void *arguments;       /* copied, as are the buffers' descriptions */
+    size_t argument_bytes;
+    const struct stream_buffer *buffers; /* any of them may lie within the first, and is then moved with it */
+    size_t buffer_count;
+};
+
+int call_on_stream(gpurdma_client *client, const struct stream_call *call,
+                   const struct gpurdma_copy_opts *opts, gpurdma_request *request);
+/* With the lock: whether a call of this object has not had its turn yet. */
+bool streams_have_waiting(const gpurdma_client *client, const void *object);
+
+/* Cancels and awaits the requests that use an object which is about to go. */
+void streams_forget(gpurdma_client *client, const void *object, enum cause cause);

@@ -108,7 +108,8 @@ static void batch_free(struct batch *batch)
     free(batch->fds);
 }
 
-static int batch_send(gpurdma_client *client, const struct batch *batch, enum cause *cause)
+static int batch_send(gpurdma_client *client, const struct batch *batch, gpurdma_region *const *regions,
+                      enum cause *cause)
 {
     Ctl__Register body = CTL__REGISTER__INIT;
     body.n_regions = batch->count;
@@ -121,6 +122,8 @@ static int batch_send(gpurdma_client *client, const struct batch *batch, enum ca
     status = reply_status(reply_body(&reply));
     if (reply_body(&reply)->cause)
         *cause = reply_body(&reply)->cause;
+    for (size_t i = 0; i < MIN(batch->count, reply_body(&reply)->n_regions); i++)
+        __atomic_store_n(&regions[i]->ways, reply_body(&reply)->regions[i]->ways, __ATOMIC_RELAXED);
     message_free(&reply);
     return status;
 }
@@ -133,7 +136,7 @@ int announce_some(gpurdma_client *client, gpurdma_region *const *regions, size_t
     if (status == 0 && batch.may_stage)
         status = staged_start(client);
     if (status == 0)
-        status = batch_send(client, &batch, cause);
+        status = batch_send(client, &batch, regions, cause);
     *count = MAX(batch.count, 1);
     batch_free(&batch);
     return status;

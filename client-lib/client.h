@@ -12,6 +12,7 @@ struct gpurdma_client {
     unsigned forks; /* process_forks when it was opened */
     struct progress progress;
     struct requests requests;
+    struct streams *streams; /* made on first need, under the progress lock */
 
     pthread_mutex_t setup; /* held while something is made on first need and told to the daemon */
     struct staged staged;

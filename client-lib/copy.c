@@ -1,6 +1,7 @@
 /* Contiguous copies. */
 #include "client-lib/checks.h"
 #include "client-lib/overlap.h"
+#include "client-lib/streams/streams.h"
 #include "client-lib/submit.h"
 
 static __attribute__((noinline)) int copy_in_full(gpurdma_region *dst, uint64_t dst_offset,
@@ -16,6 +17,12 @@ static __attribute__((noinline)) int copy_in_full(gpurdma_region *dst, uint64_t 
         status = check_range(src, src_offset, size, "source");
     if (status == 0)
         status = check_ranges_apart(dst, dst_offset, src, src_offset, size);
+    if (status == 0 && opts_on_stream(opts)) {
+        struct gpurdma_layout to = {.size = sizeof(to), .region = dst, .offset = dst_offset, .bytes = size};
+        struct gpurdma_layout from = {
+            .size = sizeof(from), .region = src, .offset = src_offset, .bytes = size};
+        return gpurdma_copy_layout(&to, &from, opts, request);
+    }
     if (status == 0)
         status = submission_init(&submission, dst->client, RING_COPY, opts);
     if (status < 0)

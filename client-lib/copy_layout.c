@@ -1,6 +1,7 @@
 /* Copies with layouts, to one destination or to several. */
 #include "client-lib/checks.h"
 #include "client-lib/encoded.h"
+#include "client-lib/streams/streams.h"
 
 int gpurdma_fan_out(const struct gpurdma_layout *const *dsts, size_t count, const struct gpurdma_layout *src,
                     const struct gpurdma_copy_opts *const *opts, gpurdma_request *requests)
@@ -9,7 +10,8 @@ int gpurdma_fan_out(const struct gpurdma_layout *const *dsts, size_t count, cons
     int status = encoded_init(&copy, dsts, count, src);
     if (status < 0)
         return status;
-    status = encoded_submit(&copy, opts, requests);
+    status = any_on_stream(opts, count) ? copy_on_stream(&copy, false, opts, requests)
+                                        : encoded_submit(&copy, opts, requests);
     encoded_free(&copy);
     return status;
 }

@@ -59,6 +59,10 @@ static int read_signal(struct submission *submission, const gpurdma_client *clie
 static int check_options(const gpurdma_client *client, const struct gpurdma_copy_opts *opts)
 {
     unsigned flags = opts->flags;
+    if (flags & GPURDMA_ON_STREAM)
+        return fail(-EINVAL, "this call cannot be put on a stream; leave out GPURDMA_ON_STREAM");
+    if (opts->stream)
+        return fail(-EINVAL, "the options have a stream but not its flag; add GPURDMA_ON_STREAM");
     if (flags & ~(unsigned)KNOWN_FLAGS)
         return fail(-EINVAL, "the flags %#x are unknown; combine those that gpurdma.h lists",
                     flags & ~(unsigned)KNOWN_FLAGS);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "client-lib/encoded.h"
+#include "client-lib/streams/streams.h"
 
 struct gpurdma_prepared {
     struct list link; /* under the client's mutex */
@@ -39,6 +40,8 @@ int gpurdma_replay(gpurdma_prepared *prepared, const struct gpurdma_copy_opts *c
         return status;
     if (__atomic_load_n(&prepared->stale, __ATOMIC_RELAXED))
         return fail(-EINVAL, "a region of this prepared copy was released; free it, and prepare a new one");
+    if (any_on_stream(opts, prepared->copy.count))
+        return copy_on_stream(&prepared->copy, true, opts, requests);
     return encoded_submit(&prepared->copy, opts, requests);
 }
 

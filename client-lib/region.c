@@ -11,6 +11,7 @@
 #include "client-lib/outage.h"
 #include "client-lib/prepared.h"
 #include "client-lib/sized.h"
+#include "client-lib/streams/streams.h"
 #include "gpu-agent/gpu.h"
 #include "proto/text.h"
 
@@ -104,8 +105,10 @@ static int release(gpurdma_client *client, void *argument, bool online)
 int gpurdma_release(gpurdma_region *region)
 {
     int status = region_check(region, "region");
-    if (status == 0)
-        status = link_run(region->client, LINK_OFFLINE_TOO, release, region);
+    if (status < 0)
+        return status;
+    streams_forget(region->client, region, CAUSE_RELEASED);
+    status = link_run(region->client, LINK_OFFLINE_TOO, release, region);
     if (status == 0)
         region_free(region);
     return status;

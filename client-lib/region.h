@@ -22,7 +22,8 @@ struct gpurdma_region {
 
     /* An own region. */
     bool may_stage;
-    int fd; /* of a file, in which base is the offset; else -1 */
+    uint8_t ways; /* as the daemon last told */
+    int fd;       /* of a file, in which base is the offset; else -1 */
     void *address;
     struct mapping *mapping;
     struct gpu_memory *gpu_memory;

@@ -175,6 +175,7 @@ enum {
     GPURDMA_WITH_DATA = 64,      /* a message carries the options' data */
     GPURDMA_BUFFERED = 128,      /* a send may succeed as soon as its buffer can be reused */
     GPURDMA_UNTIL_MATCHED = 256, /* a send succeeds only once a receive has taken it */
+    GPURDMA_ON_STREAM = 512,     /* in the order of the options' CUDA stream: see gpurdma/streams.h */
 };
 
 /* Options of a copy, and of every other request as far as they apply. */
@@ -203,10 +204,12 @@ struct gpurdma_copy_opts {
     uint64_t data;
     unsigned topic; /* 0 to 255: a message matches only the receives of its own */
     unsigned reserved;
+
+    void *stream; /* with GPURDMA_ON_STREAM: a cudaStream_t or CUstream; NULL is the legacy default stream */
 };
 
-/* Copies are asynchronous, unordered, and do not wait for CUDA streams. Either side may be on another node.
- * With a NULL request, success is not reported, and a failure appears in the queue. */
+/* Copies are asynchronous, unordered, and wait for no CUDA stream unless put on one. Either side may be on
+ * another node. With a NULL request, success is not reported, and a failure appears in the queue. */
 int gpurdma_copy(gpurdma_region *dst, uint64_t dst_offset, gpurdma_region *src, uint64_t src_offset,
                  uint64_t size, const struct gpurdma_copy_opts *opts, gpurdma_request *request);
 /* The offsets are in bytes, and the arrays may be reused on return. */
@@ -361,6 +364,7 @@ const char *gpurdma_way_name(unsigned way);
 #include "gpurdma/device.h"
 #include "gpurdma/groups.h"
 #include "gpurdma/names.h"
+#include "gpurdma/streams.h"
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -35,6 +35,7 @@ int main(void)
     failures += run_group("memory", memory_cases);
     failures += run_group("sharing", sharing_cases);
     failures += run_group("stream", stream_cases);
+    failures += run_group("graph", graph_cases);
     failures += run_group("kernel", kernel_cases);
     return failures != 0;
 }

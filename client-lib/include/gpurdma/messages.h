@@ -2,7 +2,12 @@
  *
  * Buffers may be any memory, GPU or host, registered or not, and stay untouched by the caller until the
  * request has ended. Messages of one topic from one sender are matched in the order of sending, and receives
- * in the order of posting. A send succeeds once its bytes are in the receiver's memory, matched or not. */
+ * in the order of posting. A send succeeds once its bytes are in the receiver's memory. A small message gets
+ * there whether it is matched or not; a large one, or one beyond the receiver's unmatched_bytes, waits for
+ * its receive. Like copies, messages do not wait for CUDA streams.
+ *
+ * A receive that is cancelled before it has a message takes none. One that has its message is given half a
+ * second to finish; after that the message is lost, and its send fails too unless it has succeeded. */
 #ifndef GPURDMA_H
 #error "include gpurdma.h instead"
 #endif
@@ -10,6 +15,7 @@
 #define GPURDMA_ADDRESS_BYTES 64
 #define GPURDMA_ANY_PEER ((gpurdma_peer)0)
 #define GPURDMA_EXACT_TAG UINT64_MAX /* as a mask; 0 matches any tag */
+#define GPURDMA_BUFFERED_MAX 8192    /* a GPURDMA_BUFFERED send's host buffers may be reused on return */
 #define GPURDMA_CARRIED_MAX 4096     /* of a message that a copy carries */
 
 /* Unguessable, and all that another endpoint on any node needs. Equal addresses have equal bytes. */
@@ -19,13 +25,14 @@ struct gpurdma_address {
 
 struct gpurdma_endpoint_opts {
     size_t size;
-    uint64_t unmatched_bytes; /* how much one sender may have waiting here; 0 is the default */
+    uint64_t unmatched_bytes; /* how much one sender may have waiting here: from 64 KiB, or 0 for 32 MiB */
 };
 
 int gpurdma_endpoint_open(gpurdma_client *client, const struct gpurdma_endpoint_opts *opts,
                           gpurdma_endpoint **endpoint);
 /* Cancels and awaits its requests, which still have to be retired. Messages whose send has succeeded are
- * delivered all the same. gpurdma_close closes what is left. */
+ * delivered all the same; for buffered ones and the pipes it waits up to two seconds. No other thread may be
+ * in a call on this endpoint. gpurdma_close closes what is left. */
 void gpurdma_endpoint_close(gpurdma_endpoint *endpoint);
 int gpurdma_endpoint_address(gpurdma_endpoint *endpoint, struct gpurdma_address *address);
 
@@ -33,6 +40,9 @@ int gpurdma_endpoint_address(gpurdma_endpoint *endpoint, struct gpurdma_address 
  * the completions of that sender's messages. Nothing is dialled until the first request. */
 int gpurdma_peer_of(gpurdma_endpoint *endpoint, const struct gpurdma_address *address, gpurdma_peer *peer);
 int gpurdma_peer_address(gpurdma_endpoint *endpoint, gpurdma_peer peer, struct gpurdma_address *address);
+/* Undoes gpurdma_peer_of. The number stays valid, as one from a completion does, until the peer is gone, its
+ * messages are received, and 1,024 more have gone. Calls that name it then give -EOWNERDEAD. */
+int gpurdma_peer_forget(gpurdma_endpoint *endpoint, gpurdma_peer peer);
 
 int gpurdma_send(gpurdma_endpoint *endpoint, gpurdma_peer to, uint64_t tag, const void *buffer, size_t bytes,
                  const struct gpurdma_copy_opts *opts, gpurdma_request *request);
@@ -67,7 +77,8 @@ int gpurdma_recv_claimed(gpurdma_endpoint *endpoint, uint64_t claim, const struc
 
 /* The message of a copy's options. It is sent from `endpoint` once the copy's bytes have landed and its
  * source is no longer read, and never if the copy fails. Its bytes are host memory, and may be reused on
- * return. */
+ * return. The request ends as that send does, with the copy's bytes; the options' topic, data and flags
+ * apply. */
 struct gpurdma_message {
     size_t size;
     gpurdma_endpoint *endpoint;
@@ -78,8 +89,9 @@ struct gpurdma_message {
 };
 
 /* Any two endpoints also have a pipe: an ordered stream of bytes in each direction, apart from their
- * messages. These never wait. They return how many bytes they took or gave, which may be 0, or a negative
- * errno once the peer is gone and, for a get, all its bytes have been read. */
+ * messages. These never wait for the peer. They return how many bytes they took or gave, which may be 0, or a
+ * negative errno once the peer is gone and, for a get, all its bytes have been read. An unreachable peer is
+ * reported once, and the stream goes on when it is back. */
 int64_t gpurdma_pipe_put(gpurdma_endpoint *endpoint, gpurdma_peer to, const struct gpurdma_range *buffers,
                          size_t count);
 int64_t gpurdma_pipe_get(gpurdma_endpoint *endpoint, gpurdma_peer from, const struct gpurdma_range *buffers,

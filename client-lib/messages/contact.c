@@ -1,0 +1,71 @@
+/* A peer's pair begins, is interrupted, and ends. */
+#include "client-lib/messages/outbox.h"
+#include "client-lib/messages/receive.h"
+#include "client-lib/messages/send.h"
+
+void peer_adopt(struct peer *peer, struct pair *pair)
+{
+    static const uint64_t first_limits[CREDIT_KINDS] = {FIRST_BYTES_LIMIT, FIRST_OFFERS_LIMIT, PIPE_WINDOW};
+    for (unsigned kind = 0; kind < CREDIT_KINDS; kind++) {
+        peer->allowances[kind] = (struct allowance){.limit = first_limits[kind]};
+        peer->accounts[kind] = (struct account){.limit = first_limits[kind]};
+    }
+    pair->owner = peer;
+    peer->pair = pair;
+    peer->interruptions = peer->promised = 0;
+    peer->gone = peer->greeted = peer->heard = false;
+    peer->credit_due = true;
+    peer_review(peer);
+    outbox_pump(peer);
+    progress_rouse(peer->endpoint->progress);
+}
+
+int peer_connect(struct peer *peer)
+{
+    if (peer->pair || peer->gone)
+        return 0;
+    struct pair *pair;
+    int status = pair_connect(peer->endpoint->port, &peer->address, &pair);
+    if (status == 0)
+        peer_adopt(peer, pair);
+    return status;
+}
+
+void peer_interrupt(struct peer *peer, enum cause cause)
+{
+    peer->trouble = cause;
+    peer->troubles++;
+    peer->users++;
+    sends_fail(peer, cause);
+    receives_fail(peer, cause);
+    peer_unuse(peer);
+    progress_announce(peer->endpoint->progress);
+}
+
+void peer_end(struct peer *peer, enum cause cause)
+{
+    struct pair *pair = peer->pair;
+    sends_confirm(peer);
+    peer->pair = NULL;
+    peer->session++;
+    /* Anything else, such as a wrong key, can be mended, so the next request tries again. */
+    peer->gone = cause == CAUSE_ENDPOINT_GONE || cause == CAUSE_PROTOCOL || cause == CAUSE_VERSION;
+    outbox_empty(peer);
+    peer_interrupt(peer, cause);
+    pair_close(pair);
+}
+
+void peer_fail(const struct peer *peer, struct local *local, enum cause cause, const char *what)
+{
+    char name[ADDRESS_TEXT_MAX];
+    local->peer = peer->number;
+    local_fail(peer->endpoint->progress, local, cause, "the %s %s failed: %s", what,
+               address_describe(&peer->address, name), cause_text(cause));
+}
+
+int peer_fail_call(const struct peer *peer, const char *what)
+{
+    char name[ADDRESS_TEXT_MAX];
+    return fail(cause_status(peer->trouble), "the %s %s failed: %s", what,
+                address_describe(&peer->address, name), cause_text(peer->trouble));
+}

@@ -1,0 +1,200 @@
+#include "client-lib/messages/ferry.h"
+
+#include "gpu-agent/shuttle.h"
+
+struct block {
+    struct ferry_job *job;
+    uint64_t bytes;
+};
+
+struct dock {
+    struct list link;
+    struct ferry *ferry;
+    int device;
+    struct gpu_shuttle *shuttle;
+    struct chore building;
+    bool is_building;
+    struct list waiting; /* jobs, for the shuttle or for a slot */
+    unsigned first, count;
+    struct block blocks[SHUTTLE_SLOTS];
+};
+
+void ferry_init(struct ferry *ferry, struct progress *progress)
+{
+    *ferry = (struct ferry){.progress = progress};
+    list_init(&ferry->jobs);
+    list_init(&ferry->docks);
+}
+
+void ferry_free(struct ferry *ferry)
+{
+    for (struct dock *dock; (dock = list_pop(&ferry->docks, struct dock, link));) {
+        gpu_shuttle_free(dock->shuttle);
+        free(dock);
+    }
+}
+
+static void enlist(struct ferry *ferry, struct ferry_job *job)
+{
+    if (list_empty(&job->link) && job->started < job->allowed)
+        list_append(&ferry->jobs, &job->link);
+}
+
+void ferry_allow(struct ferry *ferry, struct ferry_job *job, uint64_t bytes)
+{
+    if (!job->link.next)
+        list_init(&job->link);
+    job->allowed = MIN(bytes, job->bytes);
+    enlist(ferry, job);
+    progress_rouse(ferry->progress);
+}
+
+void ferry_stop(struct ferry_job *job)
+{
+    job->bytes = job->allowed = job->started;
+    if (job->link.next)
+        list_remove(&job->link);
+}
+
+static void fail_job(struct ferry_job *job)
+{
+    job->failed = true;
+    ferry_stop(job);
+}
+
+static void build(struct chore *chore)
+{
+    struct dock *dock = container_of(chore, struct dock, building);
+    struct ferry *ferry = dock->ferry;
+    struct progress *progress = ferry->progress;
+    struct gpu_shuttle *shuttle = gpu_shuttle_new(dock->device);
+    progress_lock(progress);
+    dock->shuttle = shuttle;
+    dock->is_building = false;
+    for (struct ferry_job *job; (job = list_pop(&dock->waiting, struct ferry_job, link));) {
+        job->failed = !shuttle;
+        list_append(&ferry->jobs, &job->link);
+    }
+    ferry->chores--;
+    progress_announce(progress);
+    progress_rouse(progress);
+    progress_unlock(progress);
+}
+
+static struct dock *dock_of(struct ferry *ferry, int device)
+{
+    list_for_each (struct dock, dock, &ferry->docks, link)
+        if (dock->device == device)
+            return dock;
+    struct dock *made = malloc(sizeof(*made));
+    if (!made)
+        return NULL;
+    *made = (struct dock){.ferry = ferry, .device = device, .building.run = build};
+    list_init(&made->waiting);
+    list_append(&ferry->docks, &made->link);
+    return made;
+}
+
+static bool has_slot(struct dock *dock)
+{
+    if (!dock->shuttle && !dock->is_building) {
+        dock->is_building = true;
+        dock->ferry->chores++;
+        progress_add_chore(dock->ferry->progress, &dock->building);
+    }
+    return dock->shuttle && dock->count < SHUTTLE_SLOTS;
+}
+
+static bool start_block(struct dock *dock, struct ferry_job *job, struct portion portion)
+{
+    unsigned slot = (dock->first + dock->count) % SHUTTLE_SLOTS;
+    if (job->to_payload)
+        memcpy(gpu_shuttle_slot(dock->shuttle, slot), job->shadow + job->started, portion.bytes);
+    if (!gpu_shuttle_start(dock->shuttle, slot, portion.address, portion.bytes, job->to_payload))
+        return false;
+    dock->blocks[slot] = (struct block){job, portion.bytes};
+    dock->count++;
+    dock->ferry->running++;
+    job->device = dock->device;
+    job->started += portion.bytes;
+    return true;
+}
+
+static void move_on_host(struct ferry_job *job, struct portion portion)
+{
+    uint8_t *shadow = job->shadow + job->started;
+    memcpy(job->to_payload ? portion.address : shadow, job->to_payload ? shadow : portion.address,
+           portion.bytes);
+    job->done = job->started += portion.bytes;
+}
+
+/* Takes one step with a job that is in no list. */
+static void advance(struct ferry *ferry, struct ferry_job *job)
+{
+    struct portion portion = payload_at(job->payload, job->started);
+    portion.bytes = MIN(MIN(portion.bytes, SHUTTLE_SLOT_BYTES), job->bytes - job->started);
+    /* Blocks must end in order, which only those of one GPU do by themselves. */
+    if (job->started + portion.bytes > job->allowed ||
+        (job->done < job->started && portion.device != job->device))
+        return;
+    if (portion.device == GPURDMA_HOST) {
+        move_on_host(job, portion);
+        enlist(ferry, job);
+        job->moved(job);
+        return;
+    }
+    struct dock *dock = job->failed ? NULL : dock_of(ferry, portion.device);
+    if (dock && !has_slot(dock)) {
+        list_append(&dock->waiting, &job->link);
+    } else if (dock && start_block(dock, job, portion)) {
+        enlist(ferry, job);
+    } else {
+        fail_job(job);
+        job->moved(job);
+    }
+}
+
+static bool end_block(struct ferry *ferry, struct dock *dock)
+{
+    enum shuttle_state state = gpu_shuttle_check(dock->shuttle, dock->first, false);
+    if (state == SHUTTLE_RUNNING)
+        return false;
+    struct block block = dock->blocks[dock->first];
+    struct ferry_job *job = block.job;
+    if (state == SHUTTLE_FAILED)
+        fail_job(job);
+    else if (!job->to_payload)
+        memcpy(job->shadow + job->done, gpu_shuttle_slot(dock->shuttle, dock->first), block.bytes);
+    job->done += block.bytes;
+    dock->first = (dock->first + 1) % SHUTTLE_SLOTS;
+    dock->count--;
+    ferry->running--;
+    enlist(ferry, job);
+    job->moved(job);
+    return true;
+}
+
+static bool serve_dock(struct ferry *ferry, struct dock *dock)
+{
+    bool worked = false;
+    while (dock->count && end_block(ferry, dock))
+        worked = true;
+    for (struct ferry_job *job; dock->shuttle && dock->count < SHUTTLE_SLOTS &&
+                                (job = list_pop(&dock->waiting, struct ferry_job, link));)
+        advance(ferry, job);
+    return worked;
+}
+
+bool ferry_poll(struct ferry *ferry)
+{
+    bool worked = false;
+    list_for_each (struct dock, dock, &ferry->docks, link)
+        worked |= serve_dock(ferry, dock);
+    struct ferry_job *job;
+    for (unsigned i = 0; i < 2 * SHUTTLE_SLOTS && (job = list_pop(&ferry->jobs, struct ferry_job, link));
+         i++) {
+        advance(ferry, job);
+        worked = true;
+    }
+    return worked;
+}

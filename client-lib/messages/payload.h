@@ -1,0 +1,95 @@
+/* A caller's buffers as one run of bytes. */
+#pragma once
+
+#include <gpurdma.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "client-lib/error.h"
+#include "gpu-agent/locate.h"
+
+struct segment {
+    uint8_t *address;
+    uint64_t end; /* in the run */
+    int device;   /* GPURDMA_HOST or an ordinal */
+};
+
+struct payload {
+    uint64_t bytes;
+    uint8_t *address;         /* if it is one buffer */
+    struct segment *segments; /* else these, none of them empty */
+    uint32_t count;
+    int16_t device; /* of the one buffer, or of any segment that is on a GPU */
+    bool owned;     /* address is a copy, which goes with the payload */
+};
+
+/* A part of one buffer. */
+struct portion {
+    uint8_t *address;
+    uint64_t bytes;
+    int device;
+};
+
+int payload_refuse(const void *address, size_t bytes) __attribute__((cold));
+
+/* These find out what memory the buffers are, and set the last error on failure. */
+static inline int payload_of(struct payload *payload, const void *address, size_t bytes)
+{
+    int device = GPURDMA_HOST;
+    if (bytes && unlikely(!address || !range_fits((uintptr_t)address, bytes, INT64_MAX) ||
+                          !gpu_locate(address, &device))) {
+        int status = payload_refuse(address, bytes);
+        return status < 0 ? status : -EIO;
+    }
+    *payload = (struct payload){bytes, (uint8_t *)address, NULL, 1, (int16_t)device, false};
+    return 0;
+}
+
+int payload_of_vector(struct payload *payload, const struct gpurdma_range *buffers, size_t count);
+/* Puts a copy in the place of host buffers. */
+int payload_own(struct payload *payload);
+
+static inline void payload_free(const struct payload *payload)
+{
+    if (unlikely(payload->segments))
+        free(payload->segments);
+    if (unlikely(payload->owned))
+        free(payload->address);
+}
+
+static inline bool payload_on_gpu(const struct payload *payload)
+{
+    return payload->device != GPURDMA_HOST;
+}
+
+/* From this offset, which is within the payload, to the end of its buffer. */
+struct portion payload_at(const struct payload *payload, uint64_t offset);
+
+void payload_copy_segments(const struct payload *payload, uint64_t offset, void *packed, uint64_t bytes,
+                           bool to_payload);
+
+static inline void copy_bytes(void *to, const void *from, uint64_t bytes)
+{
+    if (bytes == sizeof(uint64_t))
+        memcpy(to, from, sizeof(uint64_t));
+    else if (bytes)
+        memcpy(to, from, bytes);
+}
+
+/* For host memory only. */
+static inline void payload_read(const struct payload *payload, uint64_t offset, void *to, uint64_t bytes)
+{
+    if (unlikely(payload->segments))
+        payload_copy_segments(payload, offset, to, bytes, false);
+    else if (bytes)
+        copy_bytes(to, payload->address + offset, bytes);
+}
+
+static inline void payload_write(const struct payload *payload, uint64_t offset, const void *from,
+                                 uint64_t bytes)
+{
+    if (unlikely(payload->segments))
+        payload_copy_segments(payload, offset, (void *)from, bytes, true);
+    else if (bytes)
+        copy_bytes(payload->address + offset, from, bytes);
+}

@@ -1,0 +1,150 @@
+#include "gpu-agent/locate.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include "gpu-agent/memory.h"
+
+/* The end of the heap, which the C library keeps; sbrk(0) would be a call. */
+extern void *__curbrk; // NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
+/* What is known of the process. Each only ever moves on, so threads may race to set it. */
+static uintptr_t heap_start;
+static unsigned long long loads_without_cuda;
+static PFN_cuDeviceGetCount_v2000 count_devices; /* once CUDA is loaded */
+static const struct cuda_driver *driver;         /* once it is initialised */
+
+__attribute__((constructor)) static void note_heap(void)
+{
+    heap_start = (uintptr_t)sbrk(0);
+}
+
+struct stack {
+    uintptr_t low, high;
+};
+
+static __attribute__((cold, noinline)) struct stack find_stack(void)
+{
+    pthread_attr_t attributes;
+    void *low = NULL;
+    size_t size = 1;
+    if (pthread_getattr_np(pthread_self(), &attributes) == 0) {
+        pthread_attr_getstack(&attributes, &low, &size);
+        pthread_attr_destroy(&attributes);
+    }
+    return (struct stack){(uintptr_t)low, (uintptr_t)low + size};
+}
+
+/* Only the part in use is sure to be mapped, and a coroutine may be running on another stack. */
+static bool is_on_stack(uintptr_t address)
+{
+    static _Thread_local struct stack stack;
+    uintptr_t frame = (uintptr_t)__builtin_frame_address(0);
+    if (address < frame)
+        return false;
+    if (unlikely(!stack.high))
+        stack = find_stack();
+    return frame >= stack.low && address < stack.high;
+}
+
+static int read_loads(struct dl_phdr_info *info, size_t size, void *loads)
+{
+    (void)size;
+    *(unsigned long long *)loads = info->dlpi_adds;
+    return 1;
+}
+
+/* Asking for the library by name takes system calls, so that is done only after something has been loaded. */
+static PFN_cuDeviceGetCount_v2000 look_for_cuda(void)
+{
+    unsigned long long loads = 0;
+    dl_iterate_phdr(read_loads, &loads);
+    if (likely(loads == __atomic_load_n(&loads_without_cuda, __ATOMIC_RELAXED)))
+        return NULL;
+    void *library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD); /* and stays open */
+    PFN_cuDeviceGetCount_v2000 found = library ? dlsym(library, "cuDeviceGetCount") : NULL;
+    if (found)
+        __atomic_store_n(&count_devices, found, __ATOMIC_RELEASE);
+    else
+        __atomic_store_n(&loads_without_cuda, loads, __ATOMIC_RELAXED);
+    return found;
+}
+
+static const struct cuda_driver *driver_in_use(void)
+{
+    const struct cuda_driver *cuda = __atomic_load_n(&driver, __ATOMIC_ACQUIRE);
+    if (cuda)
+        return cuda;
+    PFN_cuDeviceGetCount_v2000 count = __atomic_load_n(&count_devices, __ATOMIC_ACQUIRE) ?: look_for_cuda();
+    int devices;
+    if (!count || count(&devices) != CUDA_SUCCESS)
+        return NULL;
+    cuda = cuda_driver();
+    __atomic_store_n(&driver, cuda, __ATOMIC_RELEASE);
+    return cuda;
+}
+
+static __attribute__((noinline)) bool ask_cuda(const void *address, int *device)
+{
+    const struct cuda_driver *cuda = driver_in_use();
+    if (!cuda)
+        return true;
+    unsigned type = 0, managed = 0;
+    int ordinal = 0;
+    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    void *values[] = {&type, &managed, &ordinal};
+    CUresult result = cuda->cuPointerGetAttributes(ARRAY_SIZE(names), names, values, (uintptr_t)address);
+    if (!result && (type == CU_MEMORYTYPE_DEVICE || managed))
+        *device = MAX(ordinal, 0);
+    /* After a fork, and while the program exits, there is no GPU memory. */
+    return !result || result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_DEINITIALIZED;
+}
+
+bool gpu_locate(const void *address, int *device)
+{
+    uintptr_t at = (uintptr_t)address;
+    *device = -1;
+    return (at >= heap_start && at < (uintptr_t)__atomic_load_n(&__curbrk, __ATOMIC_RELAXED)) ||
+           is_on_stack(at) || ask_cuda(address, device);
+}
+
+static bool walk_chunks(const struct cuda_driver *cuda, CUdeviceptr address, size_t size,
+                        struct gpu_allocation *allocation)
+{
+    struct gpu_allocation found = {0};
+    for (CUdeviceptr at = address; at < address + size; at = (uintptr_t)found.address + found.size) {
+        CUdeviceptr base;
+        size_t bytes;
+        unsigned long long id;
+        if (cuda->cuMemGetAddressRange(&base, &bytes, at) || base + bytes <= at ||
+            cuda->cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, at))
+            return false;
+        found.address = found.address ?: (void *)base;
+        found.size = base + bytes - (uintptr_t)found.address;
+        found.id += id; /* ids only rise, so any new chunk changes the sum */
+    }
+    *allocation = found;
+    return true;
+}
+
+bool gpu_find_allocation(void *address, size_t size, struct gpu_allocation *allocation)
+{
+    struct gpu_memory *memory = NULL;
+    struct failure ignored;
+    const struct cuda_driver *cuda = driver_in_use();
+    CUcontext context = NULL;
+    int device;
+    if (!cuda || !gpu_locate(address, &device) || device < 0)
+        return false;
+    CUpointer_attribute name = CU_POINTER_ATTRIBUTE_CONTEXT;
+    if (cuda->cuPointerGetAttributes(1, &name, (void *[]){&context}, (uintptr_t)address) ||
+        memory_begin(device, context, &memory, &ignored))
+        return false;
+    bool found = walk_chunks(cuda, (uintptr_t)address, size, allocation);
+    memory_leave(memory);
+    gpu_memory_free(memory);
+    return found;
+}

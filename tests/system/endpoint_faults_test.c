@@ -1,0 +1,276 @@
+/* Endpoints whose peers, or whose daemons, close, freeze, die or restart. */
+#include "tests/system/endpoint_cases.h"
+
+#define HUGE_SIZE (16 * MIB)
+#define NAMED "endpoint "
+
+struct errand {
+    char socket[128];
+    struct gpurdma_address parent;
+    size_t bytes; /* that it sends, if any */
+};
+
+static void send_and_linger(struct child *parent, const void *argument)
+{
+    const struct errand *errand = argument;
+    struct party self = party_beside(&(struct party){.client = client_open_socket(errand->socket)}, 0);
+    must(gpurdma_peer_of(self.endpoint, &errand->parent, &self.other));
+    if (errand->bytes)
+        party_send(&self, 1, scoped_alloc(errand->bytes), errand->bytes, NULL);
+    child_send(parent, &self.address, sizeof(self.address));
+    child_hear(parent);
+}
+
+static struct child *start_other(struct party *party, const struct daemon *daemon, size_t bytes)
+{
+    struct errand errand = {.parent = party->address, .bytes = bytes};
+    struct party other = {0};
+    snprintf(errand.socket, sizeof(errand.socket), "%s", daemon->socket);
+    struct child *child = child_start(send_and_linger, &errand, sizeof(errand), NULL);
+    child_receive(child, &other.address, sizeof(other.address));
+    party->other = party_peer(party, &other);
+    return child;
+}
+
+static void a_death_ends_what_waits_for_it(const void *setting)
+{
+    uint8_t *buffer = scoped_alloc(LARGEST_SIZE);
+    struct party self = party_new(daemons[0], 0);
+    struct child *child = start_other(&self, daemons[is_far(setting)], 0);
+    gpurdma_request anyone, receive = party_recv(&self, 1, buffer, 8, NULL);
+    must(gpurdma_recv(self.endpoint, GPURDMA_ANY_PEER, 5, GPURDMA_EXACT_TAG, NULL, 0, NULL, &anyone));
+    process_kill(child->process);
+    expect_failure(&self, receive, EOWNERDEAD, NAMED);
+    expect_failure(&self, party_recv(&self, 1, buffer, 8, NULL), EOWNERDEAD, NAMED);
+    expect_failure(&self, party_send(&self, 1, buffer, 8, OPTS(.flags = GPURDMA_BUFFERED)), EOWNERDEAD,
+                   NAMED);
+    struct gpurdma_envelope envelope = {.size = sizeof(envelope)};
+    must_fail(EOWNERDEAD, gpurdma_probe(self.endpoint, self.other, 0, 0, 0, 0, -1, &envelope));
+
+    child = start_other(&self, daemons[is_far(setting)], LARGEST_SIZE);
+    party_probe(&self, 1, 0);
+    freeze(child->pid);
+    receive = party_recv(&self, 1, buffer, LARGEST_SIZE, NULL);
+    gpurdma_request send = party_send(&self, 2, buffer, LARGEST_SIZE, NULL);
+    process_kill(child->process);
+    expect_failure(&self, receive, EOWNERDEAD, NAMED);
+    expect_failure(&self, send, EOWNERDEAD, NAMED);
+    assert_int_equal(daemon_number(self.daemon, "grants"), 0);
+    must_fail(EINPROGRESS, gpurdma_wait(self.client, anyone, 0));
+}
+
+static void a_frozen_sender_cannot_outstay_a_deadline(const void *setting)
+{
+    uint8_t *buffer = scoped_alloc(LARGEST_SIZE);
+    struct party self = party_new(daemons[0], 0);
+    struct child *child = start_other(&self, daemons[is_far(setting)], LARGEST_SIZE);
+    party_probe(&self, 1, 0);
+    freeze(child->pid);
+    pattern_fill(buffer, LARGEST_SIZE, SEED, 0);
+    expect_failure(&self, party_recv(&self, 1, buffer, LARGEST_SIZE, OPTS(.timeout_ms = 1)), ETIMEDOUT,
+                   NAMED);
+    assert_int_equal(daemon_number(self.daemon, "grants"), 0);
+    thaw(child->pid);
+    sleep_ms(A_WHILE_MS);
+    assert_int_equal(pattern_match(buffer, LARGEST_SIZE, SEED, 0), LARGEST_SIZE);
+}
+
+static void closing_delivers_what_has_succeeded(const void *setting)
+{
+    enum { COUNT = 300, BYTES = 2000 };
+    struct couple c = couple_new(setting, 0);
+    struct buffer *large = buffer_new(c.a.client, MEMORY_SHARED, LARGEST_SIZE, SEED);
+    uint8_t bytes[BYTES];
+    gpurdma_request unmatched = party_send(&c.a, COUNT, large->address, LARGEST_SIZE, NULL);
+    gpurdma_request posted = party_recv(&c.a, 1, NULL, 0, NULL);
+    for (size_t i = 0; i < COUNT; i++) {
+        pattern_fill(bytes, BYTES, SEED, i);
+        must(gpurdma_send(c.a.endpoint, c.a.other, i, bytes, BYTES, OPTS(.flags = GPURDMA_BUFFERED), NULL));
+    }
+    gpurdma_endpoint_close(c.a.endpoint);
+    must_fail(ECANCELED, gpurdma_wait(c.a.client, unmatched, 0));
+    must_fail(ECANCELED, gpurdma_wait(c.a.client, posted, 0));
+    expect_failure(&c.b, party_recv(&c.b, COUNT + 1, NULL, 0, NULL), EOWNERDEAD, NAMED);
+    for (size_t i = 0; i < COUNT; i++) {
+        must(result_of(c.b.client, party_recv(&c.b, i, bytes, BYTES, NULL)));
+        assert_int_equal(pattern_match(bytes, BYTES, SEED, i), BYTES);
+    }
+    expect_no_message(&c.b);
+
+    struct party late = party_beside(&c.b, 0);
+    late.other = party_peer(&late, &c.a);
+    expect_failure(&late, party_send(&late, 1, NULL, 0, NULL), EOWNERDEAD, NAMED);
+}
+
+static void only_a_buffered_send_succeeds_past_a_frozen_daemon(void)
+{
+    struct couple c = couple_new(&two_nodes, 0);
+    parties_greet(&c.a, &c.b);
+    freeze(c.b.daemon->pid);
+    gpurdma_request plain = party_send(&c.a, 1, NULL, 0, NULL);
+    gpurdma_request late = party_send(&c.a, 2, NULL, 0, OPTS(.timeout_ms = A_WHILE_MS));
+    int buffered = result_of(c.a.client, party_send(&c.a, 3, NULL, 0, OPTS(.flags = GPURDMA_BUFFERED)));
+    struct gpurdma_completion timed_out = completion_of(c.a.client, late);
+    int running = gpurdma_wait(c.a.client, plain, 0);
+    thaw(c.b.daemon->pid);
+    require(buffered == 0 && running == -EINPROGRESS);
+    require(timed_out.status == -ETIMEDOUT && (timed_out.flags & GPURDMA_OUTCOME_UNKNOWN));
+    must(result_of(c.a.client, plain));
+    party_probe(&c.b, 3, 0);
+}
+
+static gpurdma_peer visit(const struct party *server)
+{
+    struct party visitor = party_beside(server, 0);
+    gpurdma_request receive;
+    visitor.other = party_peer(&visitor, server);
+    must(gpurdma_recv(server->endpoint, GPURDMA_ANY_PEER, 0, ANY_TAG, NULL, 0, NULL, &receive));
+    must(result_of(visitor.client, party_send(&visitor, 1, NULL, 0, NULL)));
+    gpurdma_endpoint_close(visitor.endpoint);
+    struct party replier = *server;
+    replier.other = completion_of(server->client, receive).peer;
+    must_fail(EOWNERDEAD, result_of(server->client, party_recv(&replier, 1, NULL, 0, NULL)));
+    return replier.other;
+}
+
+static void departed_strangers_do_not_pile_up(void)
+{
+    struct party server = party_new(daemons[0], 0);
+    struct gpurdma_address address;
+    gpurdma_peer stranger = visit(&server), named = visit(&server), forgotten = visit(&server), again,
+                 latest = 0;
+    must(gpurdma_peer_address(server.endpoint, forgotten, &address));
+    must(gpurdma_peer_of(server.endpoint, &address, &again));
+    must(gpurdma_peer_forget(server.endpoint, forgotten));
+    must(gpurdma_peer_address(server.endpoint, named, &address));
+    must(gpurdma_peer_of(server.endpoint, &address, &again));
+    assert_int_equal(again, named);
+    for (size_t i = 0; i < 1024; i++)
+        latest = visit(&server);
+    must(gpurdma_peer_address(server.endpoint, latest, &address));
+    must(gpurdma_peer_address(server.endpoint, named, &address));
+    must_fail(EOWNERDEAD, gpurdma_peer_address(server.endpoint, stranger, &address));
+    must_fail(EOWNERDEAD, gpurdma_send(server.endpoint, forgotten, 0, NULL, 0, NULL, NULL));
+}
+
+/* A large message, of which the relay holds most back. */
+struct stalled {
+    struct relay *relay;
+    struct party a, b;
+    struct buffer *source, *target;
+    gpurdma_request send, receive;
+};
+
+static struct stalled stall_a_message(void)
+{
+    struct daemon_options options = {.arguments =
+                                         WORDS("--peer-timeout", "30000", "--restart-wait", "30000")};
+    struct relay *relay = relay_start();
+    struct couple c = couple_on(daemon_start(&options), daemon_start_behind(relay, &options), 0);
+    struct stalled s = {relay, c.a, c.b, .source = buffer_new(c.a.client, MEMORY_SHARED, HUGE_SIZE, SEED),
+                        .target = buffer_new(c.b.client, MEMORY_SHARED, HUGE_SIZE, 0)};
+    must(result_of(s.a.client, party_send(&s.a, 2, "early", 5, NULL)));
+    relay_stall_after(relay, HUGE_SIZE / 4);
+    s.send = party_send(&s.a, 1, s.source->address, HUGE_SIZE, NULL);
+    s.receive = party_recv(&s.b, 1, s.target->address, HUGE_SIZE, NULL);
+    wait_until(relay_state(relay).stalled);
+    assert_int_equal(daemon_number(s.b.daemon, "grants"), 1);
+    return s;
+}
+
+static bool gets_through(const struct party *from, const struct party *to)
+{
+    gpurdma_request receive = party_recv(to, 3, NULL, 0, NULL);
+    int sent = result_of(from->client, party_send(from, 3, NULL, 0, NULL));
+    if (sent < 0)
+        must(gpurdma_cancel(to->client, receive));
+    return result_of(to->client, receive) == 0 && sent == 0;
+}
+
+static void expect_recovery(const struct stalled *s)
+{
+    char early[8] = "";
+    wait_until(gets_through(&s->a, &s->b) && gets_through(&s->b, &s->a));
+    must(result_of(s->b.client, party_recv(&s->b, 2, early, sizeof(early), NULL)));
+    assert_string_equal(early, "early");
+    check_message(&s->a, s->source, SEED, &s->b, s->target, LARGEST_SIZE, false);
+    assert_int_equal(daemon_number(s->b.daemon, "grants"), 0);
+}
+
+static const bool senders = true, receivers = false;
+
+static void a_restart_fails_no_message(const void *of_sender)
+{
+    struct stalled s = stall_a_message();
+    struct daemon *daemon = *(const bool *)of_sender ? s.a.daemon : s.b.daemon;
+    process_signal(daemon->process, SIGTERM);
+    relay_stall(s.relay, false);
+    assert_int_equal(process_wait(daemon->process), 0);
+    gpurdma_request meanwhile = party_send(&s.a, 4, NULL, 0, NULL);
+    daemon_start_again(daemon);
+    must(result_of(s.a.client, s.send));
+    must(result_of(s.a.client, meanwhile));
+    must(result_of(s.b.client, s.receive));
+    buffer_expect_all(s.target, SEED);
+    expect_recovery(&s);
+}
+
+static void a_crash_fails_the_message_in_flight(const void *of_sender)
+{
+    struct stalled s = stall_a_message();
+    struct daemon *daemon = *(const bool *)of_sender ? s.a.daemon : s.b.daemon;
+    daemon_kill(daemon);
+    relay_cut(s.relay);
+    relay_stall(s.relay, false);
+    if (*(const bool *)of_sender)
+        expect_failure(&s.a, s.send, ECONNRESET, NAMED);
+    else
+        expect_failure(&s.b, s.receive, ECONNRESET, NAMED);
+    daemon_start_again(daemon);
+    if (*(const bool *)of_sender)
+        expect_failure(&s.b, s.receive, EHOSTUNREACH, NAMED);
+    else
+        expect_failure(&s.a, s.send, EHOSTUNREACH, NAMED);
+    expect_recovery(&s);
+}
+
+static void releasing_a_region_cancels_its_message(void)
+{
+    struct stalled s = stall_a_message();
+    buffer_release(s.target);
+    relay_stall(s.relay, false);
+    must_fail(ECANCELED, result_of(s.b.client, s.receive));
+    expect_failure(&s.a, s.send, ECANCELED, "gave the message up");
+}
+
+static void neighbours_need_no_daemon(void)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    struct couple c = couple_on(daemon, daemon, 0);
+    struct buffer *source = unregistered(&c.a, MEMORY_MALLOC, LARGEST_SIZE, SEED);
+    struct buffer *target = unregistered(&c.b, MEMORY_MALLOC, LARGEST_SIZE + KIB, 0);
+    parties_greet(&c.a, &c.b);
+    daemon_kill(daemon);
+    check_message(&c.a, source, SEED, &c.b, target, LARGEST_SIZE, true);
+    daemon_start_again(daemon);
+    parties_greet(&c.a, &c.b);
+}
+
+int main(int argc, char **argv)
+{
+    const struct test_case cases[] = {
+        CASES_SHARED(a_death_ends_what_waits_for_it),
+        CASES_SHARED(a_frozen_sender_cannot_outstay_a_deadline),
+        CASES_SHARED(closing_delivers_what_has_succeeded),
+        CASE(only_a_buffered_send_succeeds_past_a_frozen_daemon),
+        CASE(departed_strangers_do_not_pile_up),
+        CASE_IN(a_restart_fails_no_message, senders),
+        CASE_IN(a_restart_fails_no_message, receivers),
+        CASE_IN(a_crash_fails_the_message_in_flight, senders),
+        CASE_IN(a_crash_fails_the_message_in_flight, receivers),
+        CASE(releasing_a_region_cancels_its_message),
+        CASE(neighbours_need_no_daemon),
+    };
+    start_daemons();
+    return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
+}

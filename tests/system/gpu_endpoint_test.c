@@ -1,0 +1,187 @@
+/* Messages to and from GPU memory, and the registrations that they leave behind. */
+#include "tests/system/gpu_cases.h"
+
+#ifdef HAVE_CUDA
+#include "tests/system/endpoint_cases.h"
+
+#define ROOM (LARGEST_SIZE + KIB)
+
+static void every_size_arrives(const void *setting)
+{
+    need_gpu();
+    struct couple c = couple_new(setting, 0);
+    struct buffer *sources[] = {buffer_new(c.a.client, MEMORY_GPU, ROOM, SEED),
+                                unregistered(&c.a, MEMORY_MALLOC, ROOM, SEED)};
+    struct buffer *targets[] = {buffer_new(c.b.client, MEMORY_GPU, ROOM, 0),
+                                buffer_new(c.b.client, MEMORY_SHARED, ROOM, 0)};
+    for (size_t i = 0; i < message_size_count; i++)
+        for (unsigned way = 0; way < 6; way++)
+            check_message(&c.a, sources[way / 4], SEED, &c.b, targets[way / 2 % 2], message_sizes[i],
+                          way % 2);
+    assert_int_equal(daemon_number(c.b.daemon, "grants"), 0);
+}
+
+static void any_gpu_memory_needs_no_registering(const void *setting)
+{
+    need_gpu();
+    struct couple c = couple_new(setting, 0);
+    for (enum memory kind = MEMORY_GPU_INTERIOR; kind < MEMORY_KINDS; kind++) {
+        struct buffer *source = unregistered(&c.a, kind, ROOM, SEED),
+                      *target = unregistered(&c.b, kind, ROOM, 0);
+        const size_t sizes[] = {8, 200 * KIB, LARGEST_SIZE, LARGEST_SIZE};
+        for (size_t i = 0; i < ARRAY_SIZE(sizes); i++)
+            check_message(&c.a, source, SEED, &c.b, target, sizes[i], false);
+    }
+    gpurdma_endpoint_close(c.a.endpoint);
+    gpurdma_endpoint_close(c.b.endpoint);
+    assert_int_equal(daemon_number(c.a.daemon, "regions") + daemon_number(c.b.daemon, "regions"), 0);
+}
+
+/* Thirds of two buffers with the same offsets: the first's, the second's, the first's. */
+static void alternate(struct buffer *const buffers[2], size_t bytes, struct gpurdma_range ranges[3])
+{
+    for (size_t i = 0; i < 3; i++)
+        ranges[i] = (struct gpurdma_range){buffers[i % 2]->address + i * (bytes / 3), bytes / 3};
+}
+
+static void vectors_mix_memories_and_truncate(const void *setting)
+{
+    need_gpu();
+    struct couple c = couple_new(setting, 0);
+    struct buffer *sources[] = {buffer_new(c.a.client, MEMORY_GPU, ROOM, SEED),
+                                unregistered(&c.a, MEMORY_MALLOC, ROOM, SEED)};
+    struct buffer *targets[] = {buffer_new(c.b.client, MEMORY_SHARED, ROOM, 0),
+                                buffer_new(c.b.client, MEMORY_GPU, ROOM, 0)};
+    for (size_t bytes = 300; bytes < ROOM; bytes *= 19) {
+        struct gpurdma_range ranges[3];
+        gpurdma_request send, receive;
+        size_t third = bytes / 3 - 10;
+        buffer_fill(targets[0], OTHER_SEED);
+        buffer_fill(targets[1], OTHER_SEED);
+        alternate(sources, bytes, ranges);
+        must(gpurdma_sendv(c.a.endpoint, c.a.other, 1, ranges, 3, NULL, &send));
+        alternate(targets, 3 * third, ranges);
+        must(gpurdma_recvv(c.b.endpoint, c.b.other, 1, GPURDMA_EXACT_TAG, ranges, 3, NULL, &receive));
+        must(result_of(c.a.client, send));
+        must_fail(EMSGSIZE, result_of(c.b.client, receive));
+        for (size_t i = 0; i < 3; i++) {
+            buffer_expect(targets[i % 2], i * third, third, SEED, i * third);
+            buffer_expect(targets[i % 2], (i + 1) * third, 64, OTHER_SEED, (i + 1) * third);
+        }
+    }
+}
+
+static void many_small_messages_share_the_blocks(void)
+{
+    enum { COUNT = 200, BYTES = 3001 };
+    need_gpu();
+    struct couple c = couple_new(&one_node, 0);
+    struct buffer *source = buffer_new(c.a.client, MEMORY_GPU, (size_t)COUNT * BYTES, SEED);
+    struct buffer *target = buffer_new(c.b.client, MEMORY_GPU, source->size, 0);
+    gpurdma_request sends[COUNT], receives[COUNT];
+    for (size_t i = 0; i < COUNT; i++) {
+        sends[i] = party_send(&c.a, 1, source->address + i * BYTES, BYTES, NULL);
+        receives[i] = party_recv(&c.b, 1, target->address + i * BYTES, BYTES, NULL);
+    }
+    for (size_t i = 0; i < COUNT; i++) {
+        must(result_of(c.a.client, sends[i]));
+        must(result_of(c.b.client, receives[i]));
+    }
+    buffer_expect_all(target, SEED);
+    buffer_fill(source, OTHER_SEED);
+    check_pipe(&c.a, source, OTHER_SEED, &c.b, target);
+}
+
+static void a_buffer_that_leaves_its_allocation_fails(void)
+{
+    need_double();
+    struct couple c = couple_new(&one_node, 0);
+    struct buffer *source = unregistered(&c.a, MEMORY_GPU_INTERIOR, KIB, SEED);
+    struct buffer *target = buffer_new(c.b.client, MEMORY_SHARED, MIB, 0);
+    for (size_t bytes = 200 * KIB; bytes < MIB; bytes *= 4) {
+        gpurdma_request receive = party_recv(&c.b, 1, target->address, MIB, NULL);
+        expect_failure(&c.a, party_send(&c.a, 1, source->address, bytes, NULL), EIO, "GPU");
+        expect_failure(&c.b, receive, EIO, "GPU");
+    }
+}
+
+static void pass(const struct couple *c, const void *source, void *target, size_t bytes)
+{
+    gpurdma_request send = party_send(&c->a, 1, source, bytes, NULL);
+    must(result_of(c->b.client, party_recv(&c->b, 1, target, bytes, NULL)));
+    must(result_of(c->a.client, send));
+}
+
+static void the_cache_is_bounded_and_empties(void)
+{
+    enum { SLICES = 150, BYTES = 300 * KIB };
+    need_gpu();
+    struct couple c = couple_new(&two_nodes, 0);
+    struct buffer *source = unregistered(&c.a, MEMORY_GPU_INTERIOR, BYTES + SLICES, SEED);
+    struct buffer *target = unregistered(&c.b, MEMORY_GPU_INTERIOR, BYTES + SLICES, 0);
+    uint64_t copied = daemon_counter(c.a.daemon, "tcp_bytes_sent");
+    for (size_t i = 0; i < SLICES; i++)
+        pass(&c, source->address + i, target->address + i, BYTES);
+    require(daemon_number(c.a.daemon, "regions") <= 1);
+    require(daemon_number(c.b.daemon, "regions") <= 129);
+    assert_int_equal(daemon_counter(c.a.daemon, "tcp_bytes_sent") - copied, (uint64_t)SLICES * BYTES);
+    buffer_expect(target, 0, BYTES + SLICES - 1, SEED, 0);
+    wait_until(daemon_number(c.a.daemon, "regions") + daemon_number(c.b.daemon, "regions") == 0);
+}
+
+struct reallocation {
+    char socket[128];
+};
+
+/* Freeing what the agent has imported leaves the old memory alive for it, which the double reports. */
+static void reallocate(struct child *parent, const void *argument)
+{
+    const char *socket = ((const struct reallocation *)argument)->socket;
+    struct couple c = {party_beside(&(struct party){.client = client_open_socket(socket)}, 0),
+                       party_beside(&(struct party){.client = client_open_socket(socket)}, 0)};
+    parties_meet(&c.a, &c.b);
+    uint8_t *first = NULL;
+    uint64_t reused = 0;
+    for (uint64_t seed = 1; seed <= 4; seed++) {
+        struct buffer source = {.kind = MEMORY_GPU_INTERIOR, .size = ROOM}, target = source;
+        source.gpu = gpu_memory_new(source.kind, ROOM, &source.address);
+        target.gpu = gpu_memory_new(target.kind, ROOM, &target.address);
+        reused += first == source.address;
+        first = source.address;
+        buffer_fill(&source, seed);
+        check_message(&c.a, &source, seed, &c.b, &target, LARGEST_SIZE, false);
+        gpu_memory_delete(target.gpu);
+        gpu_memory_delete(source.gpu);
+    }
+    child_tell(parent, reused);
+    cleanup_to(0);
+}
+
+static void new_memory_at_an_old_address_is_noticed(void)
+{
+    need_gpu();
+    const char *const *environment = WORDS("CUDA_DOUBLE_VIOLATIONS");
+    struct reallocation argument;
+    snprintf(argument.socket, sizeof(argument.socket), "%s", local_daemon(environment)->socket);
+    struct child *child = child_start(reallocate, &argument, sizeof(argument), environment);
+    uint64_t reused = child_hear(child);
+    child_finish(child);
+    if (!reused)
+        skip_because("the driver gave no address out twice");
+}
+
+int main(int argc, char **argv)
+{
+    const struct test_case cases[] = {
+        CASES_SHARED(every_size_arrives),
+        CASES_SHARED(any_gpu_memory_needs_no_registering),
+        CASES_SHARED(vectors_mix_memories_and_truncate),
+        CASE(many_small_messages_share_the_blocks),
+        CASE(a_buffer_that_leaves_its_allocation_fails),
+        CASE(the_cache_is_bounded_and_empties),
+        CASE(new_memory_at_an_old_address_is_noticed),
+    };
+    start_daemons();
+    return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
+}
+#endif

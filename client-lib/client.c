@@ -83,6 +83,7 @@ int gpurdma_open(const struct gpurdma_open_opts *opts, gpurdma_client **client)
     list_init(&opened->prepared);
     list_init(&opened->devices);
     link_init(&opened->link);
+    registrations_init(&opened->registrations);
     if (name_space)
         memcpy(opened->link.name_space, name_space, strlen(name_space) + 1);
     progress_init(&opened->progress);

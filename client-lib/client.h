@@ -3,6 +3,7 @@
 
 #include "client-lib/error.h"
 #include "client-lib/link.h"
+#include "client-lib/messages/registrations.h"
 #include "client-lib/progress/progress.h"
 #include "client-lib/region.h"
 #include "client-lib/requests.h"
@@ -11,6 +12,7 @@
 struct gpurdma_client {
     unsigned forks; /* process_forks when it was opened */
     struct progress progress;
+    struct registrations registrations;
     struct requests requests;
     struct streams *streams; /* made on first need, under the progress lock */
 

@@ -111,7 +111,12 @@ int submission_init(struct submission *submission, gpurdma_client *client, enum 
     if (status < 0 || !opts)
         return status;
 
+    if (opts->message && op != RING_COPY)
+        return fail(-EINVAL, "only a copy can carry a message; send it once this request has ended");
+
     struct ring_request *entry = &submission->entry;
+    submission->carried =
+        (struct carried){opts->message, opts->data, (uint16_t)opts->flags, (uint8_t)opts->topic};
     submission->context = opts->context;
     submission->no_wait = opts->flags & GPURDMA_NO_WAIT;
     entry->priority = (uint8_t)(PRIORITY_NORMAL + opts->priority);

@@ -108,6 +108,7 @@ int gpurdma_release(gpurdma_region *region)
     if (status < 0)
         return status;
     streams_forget(region->client, region, CAUSE_RELEASED);
+    registrations_forget(region);
     status = link_run(region->client, LINK_OFFLINE_TOO, release, region);
     if (status == 0)
         region_free(region);

@@ -27,11 +27,12 @@ static int enrol(gpurdma_client *client, void *argument, bool online)
     if (status < 0)
         return status;
     status = announce_all(client, registration->regions, registration->count);
-    if (status != 0) {
-        pthread_mutex_lock(&client->mutex);
+    pthread_mutex_lock(&client->mutex);
+    if (status != 0)
         handles_remove(&client->handles, registration->regions, registration->count);
-        pthread_mutex_unlock(&client->mutex);
-    }
+    for (size_t i = 0; status == 0 && i < registration->count; i++)
+        registration->regions[i]->lendable = !registration->regions[i]->file;
+    pthread_mutex_unlock(&client->mutex);
     return status;
 }
 

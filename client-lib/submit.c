@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "client-lib/messages/carried.h"
+
 /* With the lock. Waits only while so many slots will free themselves that the caller is within its limit. */
 static int await_room(struct requests *requests, size_t slots, bool no_wait)
 {
@@ -76,8 +78,11 @@ int submit_together(gpurdma_client *client, const struct submission *submissions
 {
     struct requests *requests = &client->requests;
     bool no_wait = false;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        if (unlikely(submissions[i].carried.message))
+            return carried_submit(client, submissions, count, ids);
         no_wait |= submissions[i].no_wait;
+    }
     int status = admit(client, count, no_wait);
     if (status < 0)
         return status;

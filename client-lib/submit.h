@@ -12,6 +12,12 @@ struct submission {
     struct block *block; /* one use of it is the slot's once it is submitted */
     uint64_t *previous;
     bool no_wait;
+    struct carried {
+        const struct gpurdma_message *message; /* the caller's, or NULL */
+        uint64_t data;
+        uint16_t flags;
+        uint8_t topic;
+    } carried;
 };
 
 /* Checks the options, which may be NULL, and fills in all that follows from them. */

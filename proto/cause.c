@@ -68,6 +68,8 @@ static const struct {
     [CAUSE_TRUNCATED] = {EMSGSIZE, "the message was longer than its buffer; probe for its size first"},
     [CAUSE_ENDPOINT_GONE] = {EOWNERDEAD,
                              "the endpoint is closed, or its program has ended; get a new address"},
+    [CAUSE_MESSAGE_ABANDONED] = {ECANCELED, "the other side gave the message up, by a cancellation or a "
+                                            "deadline; send it again if it is still wanted"},
     [CAUSE_ADDRESS_DAMAGED] = {EBADMSG, "the endpoint's address is damaged; pass on all of its 64 bytes"},
     [CAUSE_PROTOCOL] = {EPROTO,
                         "the other program wrote nonsense to shared memory; check it for stray writes"},

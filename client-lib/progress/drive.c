@@ -117,10 +117,8 @@ bool progress_drive(struct progress *progress)
 bool progress_poll(struct progress *progress)
 {
     progress_count_look(progress);
-    bool worked = progress_drive(progress);
-    if (worked)
-        progress_rouse(progress); /* what was armed may not cover what the drivers wait for now */
-    return worked;
+    progress_rouse(progress); /* a poll disarms the drivers, even one that finds no work */
+    return progress_drive(progress);
 }
 
 static bool arm_sequels(struct progress *progress)

@@ -6,7 +6,7 @@
 #include "client-lib/streams/deferred.h"
 #include "client-lib/submit.h"
 
-struct carried {
+struct saved_message {
     struct gpurdma_message message;
     uint8_t bytes[];
 };
@@ -17,7 +17,7 @@ struct saved_copy {
     struct {
         bool is_bounced;
         uint64_t offset;
-        struct carried *carried;
+        struct saved_message *carried;
     } sides[];
 };
 
@@ -158,7 +158,7 @@ static int bounce_if_staged(struct deferred *deferred, size_t side)
     return status;
 }
 
-static int save_message(struct gpurdma_copy_opts *opts, struct carried **carried)
+static int save_message(struct gpurdma_copy_opts *opts, struct saved_message **carried)
 {
     struct gpurdma_message message;
     int status = sized_read(&message, sizeof(message), opts->message, "gpurdma_message");

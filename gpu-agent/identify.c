@@ -1,4 +1,5 @@
 /* Finding out what kind of memory an address names. */
+#include "gpu-agent/locate.h"
 #include "gpu-agent/memory.h"
 #include "gpu-agent/work.h"
 
@@ -111,7 +112,9 @@ int gpu_identify(void *address, size_t size, struct gpu_memory **memory, struct 
 int gpu_pointer_query(const void *address, struct gpu_pointer *pointer, struct failure *failure)
 {
     struct pointer known = {0};
-    int found = look_up(address, &known, failure);
+    int device;
+    bool is_host = gpu_locate(address, &device) && device < 0; /* which is quicker to find out */
+    int found = is_host ? 0 : look_up(address, &known, failure);
     if (found < 0)
         return found;
     *pointer = found ? (struct gpu_pointer){true, MAX(known.ordinal, 0), known.context, known.buffer_id}

@@ -10,6 +10,7 @@ struct streams {
     struct list polled;   /* those that no other one precedes on their stream */
     struct list signal_waits;
     struct pinned pinned;
+    bool starting; /* a request is having its turn, so the call that is made now waits for no other */
     bool closing;
 
     /* A GPU that has faulted reaches no gate any more, so it is asked now and then. */

@@ -51,5 +51,16 @@ int call_on_stream(gpurdma_client *client, const struct stream_call *call,
 /* With the lock: whether a call of this object has not had its turn yet. */
 bool streams_have_waiting(const gpurdma_client *client, const void *object);
 
+struct stream_message {
+    enum { STREAM_SEND, STREAM_RECV, STREAM_RECV_CLAIMED, STREAM_GROUP_SEND, STREAM_GROUP_RECV } kind;
+    void *object;       /* the endpoint or the group */
+    gpurdma_peer peer;  /* or the rank */
+    uint64_t tag, mask; /* the tag is the claim, if there is one */
+};
+
+int message_on_stream(gpurdma_client *client, struct stream_message message,
+                      const struct gpurdma_range *buffers, size_t count, const struct gpurdma_copy_opts *opts,
+                      gpurdma_request *request);
+
 /* Cancels and awaits the requests that use an object which is about to go. */
 void streams_forget(gpurdma_client *client, const void *object, enum cause cause);

@@ -225,9 +225,9 @@ static bool start(struct deferred *deferred)
         if (chosen[i])
             all[i] = inner_options(part, now), count++;
     }
+    deferred->streams->starting = true;
     int status = count ? deferred->kind->start(deferred, chosen, inner) : 0;
-    if (status == -EAGAIN && count == deferred->part_count)
-        return false;
+    deferred->streams->starting = false;
     for (size_t i = 0, made = 0; status != -EAGAIN && i < deferred->part_count; i++) {
         struct part *part = &deferred->parts[i];
         if (chosen[i] && status < 0) {
@@ -253,7 +253,7 @@ static struct deferred *first_waiting(const struct streams *streams, const void 
 
 bool streams_have_waiting(const gpurdma_client *client, const void *object)
 {
-    return client->streams && first_waiting(client->streams, object);
+    return client->streams && !client->streams->starting && first_waiting(client->streams, object);
 }
 
 static bool has_turn(const struct deferred *deferred)

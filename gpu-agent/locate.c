@@ -1,7 +1,5 @@
 #include "gpu-agent/locate.h"
 
-#include <dlfcn.h>
-#include <link.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -12,9 +10,7 @@ extern void *__curbrk; // NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-
 
 /* What is known of the process. Each only ever moves on, so threads may race to set it. */
 static uintptr_t heap_start;
-static unsigned long long loads_without_cuda;
-static PFN_cuDeviceGetCount_v2000 count_devices; /* once CUDA is loaded */
-static const struct cuda_driver *driver;         /* once it is initialised */
+static const struct cuda_driver *driver; /* once CUDA is initialised */
 
 __attribute__((constructor)) static void note_heap(void)
 {
@@ -49,37 +45,12 @@ static bool is_on_stack(uintptr_t address)
     return frame >= stack.low && address < stack.high;
 }
 
-static int read_loads(struct dl_phdr_info *info, size_t size, void *loads)
-{
-    (void)size;
-    *(unsigned long long *)loads = info->dlpi_adds;
-    return 1;
-}
-
-/* Asking for the library by name takes system calls, so that is done only after something has been loaded. */
-static PFN_cuDeviceGetCount_v2000 look_for_cuda(void)
-{
-    unsigned long long loads = 0;
-    dl_iterate_phdr(read_loads, &loads);
-    if (likely(loads == __atomic_load_n(&loads_without_cuda, __ATOMIC_RELAXED)))
-        return NULL;
-    void *library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD); /* and stays open */
-    PFN_cuDeviceGetCount_v2000 found = library ? dlsym(library, "cuDeviceGetCount") : NULL;
-    if (found)
-        __atomic_store_n(&count_devices, found, __ATOMIC_RELEASE);
-    else
-        __atomic_store_n(&loads_without_cuda, loads, __ATOMIC_RELAXED);
-    return found;
-}
-
 static const struct cuda_driver *driver_in_use(void)
 {
     const struct cuda_driver *cuda = __atomic_load_n(&driver, __ATOMIC_ACQUIRE);
     if (cuda)
         return cuda;
-    PFN_cuDeviceGetCount_v2000 count = __atomic_load_n(&count_devices, __ATOMIC_ACQUIRE) ?: look_for_cuda();
-    int devices;
-    if (!count || count(&devices) != CUDA_SUCCESS)
+    if (!cuda_driver_in_process())
         return NULL;
     cuda = cuda_driver();
     __atomic_store_n(&driver, cuda, __ATOMIC_RELEASE);

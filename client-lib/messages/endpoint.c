@@ -12,6 +12,7 @@
 #include "client-lib/messages/send.h"
 #include "client-lib/options.h"
 #include "client-lib/sized.h"
+#include "client-lib/streams/streams.h"
 #include "proto/shm.h"
 
 #define DEFAULT_BUDGET (32 * MIB)
@@ -228,6 +229,7 @@ void gpurdma_endpoint_close(gpurdma_endpoint *endpoint)
     if (!endpoint || endpoint->client->forks != process_forks)
         return;
     struct progress *progress = endpoint->progress;
+    streams_forget(endpoint->client, endpoint, CAUSE_CANCELLED);
     begin_closing(endpoint);
     progress_await(progress, -1, has_no_carriers, endpoint);
     progress_await(progress, FLUSH_MS, is_flushed, endpoint);

@@ -5,6 +5,7 @@
 #include "client-lib/messages/incoming.h"
 #include "client-lib/messages/outbox.h"
 #include "client-lib/sized.h"
+#include "client-lib/streams/streams.h"
 
 void receive_truncated(struct receive *receive, const struct peer *peer)
 {
@@ -196,6 +197,10 @@ int gpurdma_recv(gpurdma_endpoint *endpoint, gpurdma_peer from, uint64_t tag, ui
 {
     struct payload payload;
     int status = endpoint_check(endpoint);
+    if (unlikely(status == 0 && opts_on_stream(opts)))
+        return message_on_stream(endpoint->client,
+                                 (struct stream_message){STREAM_RECV, endpoint, from, tag, mask},
+                                 &(struct gpurdma_range){buffer, bytes}, 1, opts, request);
     if (likely(status == 0))
         status = payload_of(&payload, buffer, bytes);
     if (unlikely(status < 0))
@@ -211,6 +216,10 @@ int gpurdma_recvv(gpurdma_endpoint *endpoint, gpurdma_peer from, uint64_t tag, u
         return gpurdma_recv(endpoint, from, tag, mask, buffers->address, buffers->size, opts, request);
     struct payload payload;
     int status = endpoint_check(endpoint);
+    if (unlikely(status == 0 && opts_on_stream(opts)))
+        return message_on_stream(endpoint->client,
+                                 (struct stream_message){STREAM_RECV, endpoint, from, tag, mask}, buffers,
+                                 count, opts, request);
     if (status == 0)
         status = payload_of_vector(&payload, buffers, count);
     if (status < 0)
@@ -247,6 +256,10 @@ int gpurdma_recv_claimed(gpurdma_endpoint *endpoint, uint64_t claim, const struc
     struct gpurdma_copy_opts room;
     struct payload payload;
     int status = endpoint_check(endpoint);
+    if (unlikely(status == 0 && opts_on_stream(opts)))
+        return message_on_stream(endpoint->client,
+                                 (struct stream_message){STREAM_RECV_CLAIMED, endpoint, 0, claim, 0}, buffers,
+                                 count, opts, request);
     if (status == 0)
         status = endpoint_read_options(endpoint, &opts, &room);
     if (status == 0)

@@ -3,6 +3,7 @@
 #include "client-lib/messages/departure.h"
 #include "client-lib/messages/outbox.h"
 #include "client-lib/messages/thresholds.h"
+#include "client-lib/streams/streams.h"
 
 /* How long an answer may take to bring word of delivery by itself. */
 #define ANSWER_TIME (150 * MICROSECOND)
@@ -308,6 +309,9 @@ int gpurdma_send(gpurdma_endpoint *endpoint, gpurdma_peer to, uint64_t tag, cons
 {
     struct payload payload;
     int status = endpoint_check(endpoint);
+    if (unlikely(status == 0 && opts_on_stream(opts)))
+        return message_on_stream(endpoint->client, (struct stream_message){STREAM_SEND, endpoint, to, tag, 0},
+                                 &(struct gpurdma_range){(void *)buffer, bytes}, 1, opts, request);
     if (likely(status == 0))
         status = payload_of(&payload, buffer, bytes);
     return unlikely(status < 0) ? status : send_payload(endpoint, to, tag, &payload, opts, request);
@@ -321,6 +325,9 @@ int gpurdma_sendv(gpurdma_endpoint *endpoint, gpurdma_peer to, uint64_t tag,
         return gpurdma_send(endpoint, to, tag, buffers->address, buffers->size, opts, request);
     struct payload payload;
     int status = endpoint_check(endpoint);
+    if (unlikely(status == 0 && opts_on_stream(opts)))
+        return message_on_stream(endpoint->client, (struct stream_message){STREAM_SEND, endpoint, to, tag, 0},
+                                 buffers, count, opts, request);
     if (status == 0)
         status = payload_of_vector(&payload, buffers, count);
     return status < 0 ? status : send_payload(endpoint, to, tag, &payload, opts, request);

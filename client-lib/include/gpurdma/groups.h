@@ -2,17 +2,17 @@
  *
  * Every rank calls the same collectives in the same order, with the same count, type, operation and root.
  * A call never waits: it makes a request, and a group runs its requests one after another. Buffers may be any
- * memory, GPU or host, registered or not, of any kind on each rank. They are aligned to their type, and stay
+ * memory, GPU or host, registered or not, of any kind on each rank. They stay
  * untouched by the caller until the request has ended. Collectives do not wait for CUDA streams.
  *
  * A collective that fails, is cancelled or passes its deadline breaks the group on every rank: its outputs
  * are undefined, and all later calls fail in the same way. The error's text names the rank at fault.
  *
- *   EPROTO        ranks disagree on a collective or on the group's size
- *   EEXIST        a rank was claimed twice, or the group's name is taken
- *   ETIMEDOUT     a rank did not join, or did not take part, within the deadline
- *   EOWNERDEAD    a rank died, or left too early
- *   ECONNABORTED  a rank aborted the group, or failed by itself
+ *   EINVAL      ranks disagree on a collective or on the group's size
+ *   EEXIST      a rank was claimed twice, or the group's name is taken
+ *   ETIMEDOUT   a rank did not join, or did not take part, within the deadline
+ *   EOWNERDEAD  a rank died, or left too early
+ *   ECANCELED   a rank aborted the group, or cancelled a collective
  */
 #ifndef GPURDMA_H
 #error "include gpurdma.h instead"
@@ -37,7 +37,7 @@ enum {
     GPURDMA_UINT64,
 };
 
-/* The average is the sum divided by the number of ranks; for integers it is rounded towards zero. */
+/* An average of integers is exact, and then rounded towards zero. In MIN and MAX a NaN wins. */
 enum { GPURDMA_SUM = 1, GPURDMA_PRODUCT, GPURDMA_MIN, GPURDMA_MAX, GPURDMA_AVERAGE };
 
 /* Joining and leaving */
@@ -69,8 +69,8 @@ int gpurdma_group_open(gpurdma_client *client, int rank, int size, const struct 
 int gpurdma_group_address(gpurdma_group *group, struct gpurdma_address *address);
 int gpurdma_group_connect(gpurdma_group *group, const struct gpurdma_address *rank_zero);
 
-/* Breaks the group, from any thread. It returns at once and needs no other rank. This rank's requests end
- * with -ECANCELED, and the others' with -ECONNABORTED. */
+/* Breaks the group, from any thread. It returns at once and needs no other rank. Every rank's requests end
+ * with -ECANCELED. */
 void gpurdma_group_abort(gpurdma_group *group);
 /* Leaves and frees. The others still finish the collectives that this rank has finished. If requests are
  * running it aborts first; they still have to be retired. gpurdma_close closes what is left. */

@@ -7,6 +7,7 @@
 #include "client-lib/client.h"
 #include "client-lib/device/device.h"
 #include "client-lib/grant.h"
+#include "client-lib/groups/windows.h"
 #include "client-lib/mapping.h"
 #include "client-lib/outage.h"
 #include "client-lib/prepared.h"
@@ -109,6 +110,7 @@ int gpurdma_release(gpurdma_region *region)
         return status;
     streams_forget(region->client, region, CAUSE_RELEASED);
     registrations_forget(region);
+    groups_forget_region(region);
     status = link_run(region->client, LINK_OFFLINE_TOO, release, region);
     if (status == 0)
         region_free(region);

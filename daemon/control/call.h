@@ -42,6 +42,10 @@ void call_register(const struct call *call);
 void call_release(const struct call *call);
 void call_share(const struct call *call);
 void call_revoke(const struct call *call);
+/* deposits.c */
+void call_deposit(const struct call *call);
+void call_fetch(const struct call *call);
+void deposits_drop_client(struct client *client);
 /* attach.c */
 void call_attach(const struct call *call);
 void call_query(const struct call *call);

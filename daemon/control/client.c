@@ -99,6 +99,7 @@ void client_close(struct client *client, bool dead)
     client_end_restating(client);
     pairs_close_client(client);
     pending_drop_all(client);
+    deposits_drop_client(client);
     names_drop_client(client);
     transfers_abort(node, &(struct transfer_match){.client = client}, CAUSE_CANCELLED);
     for (uint32_t number = 1; number < client->handles.capacity; number++) {
@@ -145,6 +146,7 @@ static struct client *allocate(struct node *node)
     list_init(&client->pending);
     list_init(&client->grants);
     list_init(&client->leases);
+    list_init(&client->deposits);
     names_init_client(client);
     waiter_init(&client->farewell, finish_closing);
     task_init(&client->expulsion, close_expelled);

@@ -43,7 +43,8 @@ struct client {
     struct staged staged;
     struct handles handles;
     struct flow *flows;
-    struct list grants, leases;
+    struct list grants, leases, deposits;
+    size_t deposited; /* descriptors */
     struct client_names names;
     size_t granted_members, lease_count, layout_bytes;
     unsigned parts;                     /* of its spreads */

@@ -9,6 +9,7 @@ struct control {
     struct list sockets;                          /* struct listening, open or closed */
     struct listening *main_socket, *admin_socket; /* the second may be NULL */
     int inherited_count;                          /* of sockets from the supervisor */
+    struct deposit *deposits;
     uint64_t last_client_id;
     unsigned client_count;
     uint64_t descriptors_each, mapped_bytes_each; /* what one client's regions may hold */

@@ -7,8 +7,8 @@
 #include "daemon/control/control.h"
 #include "daemon/control/listener.h"
 #include "daemon/control/socket.h"
-#include "daemon/pairs/pairs.h"
 #include "daemon/device/device.h"
+#include "daemon/pairs/pairs.h"
 #include "proto/text.h"
 
 #define DESCRIPTORS_EACH_CLIENT 4 /* its socket, pidfd, arena and doorbell */
@@ -128,6 +128,8 @@ static const struct {
     [CTL__CALL__BODY_ATTACH] = {call_attach, .needs_rings = true},
     [CTL__CALL__BODY_QUERY] = {call_query, .needs_rings = true},
     [CTL__CALL__BODY_DEVICE] = {call_device, .needs_rings = true},
+    [CTL__CALL__BODY_DEPOSIT] = {call_deposit, .needs_rings = true},
+    [CTL__CALL__BODY_FETCH] = {call_fetch, .needs_rings = true},
     [CTL__CALL__BODY_OPEN_LEASE] = {call_open_lease, .needs_rings = true},
     [CTL__CALL__BODY_PUBLISH] = {call_publish, .needs_rings = true},
     [CTL__CALL__BODY_UNPUBLISH] = {call_unpublish, .needs_rings = true},

@@ -1,5 +1,5 @@
 /* The frames of data connections. Either daemon calls, and the other answers each call once, in any order.
- * Over TCP all frames share the stream. Over verbs, frames are a stream carried by sends, and WRITE and READ
+ * Over TCP all frames share the stream. Over verbs, frames are a stream through a ring, and WRITE and READ
  * are RDMA operations instead. */
 #pragma once
 

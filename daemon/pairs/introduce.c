@@ -48,22 +48,25 @@ void introduce(struct port *asker, const struct endpoint_address *address)
                   0);
 }
 
-void pass_refusal(struct port *refuser, const struct note *refusal)
+void refuse_remote(struct port *refuser, const struct endpoint_address *address, enum cause cause)
 {
-    struct node *node = refuser->node;
-    uint16_t cause = refusal->cause == CAUSE_QUOTA ? CAUSE_QUOTA : CAUSE_NO_MEMORY;
-    struct port *asker;
-    if (port_find(node, &refusal->address, &asker) == CAUSE_NONE) {
-        port_tell(asker, &(struct note){NOTE_REFUSAL, .cause = cause, .address = refuser->address}, NULL, 0);
-        return;
-    }
     /* Only a knock is refused, so a client cannot fill a connection with refusals. */
     if (!refuser->knocks)
         return;
     refuser->knocks--;
     struct pair_opening opening = {
-        {ENTRY_REFUSAL, .cause = cause}, .from = refuser->address, .to = refusal->address};
-    list_for_each (struct link, link, &node->links, in_node)
-        if (address_is_on(&refusal->address, &link->id) && trunk_choose_lane(link))
+        {ENTRY_REFUSAL, .cause = (uint16_t)cause}, .from = refuser->address, .to = *address};
+    list_for_each (struct link, link, &refuser->node->links, in_node)
+        if (address_is_on(address, &link->id) && trunk_choose_lane(link))
             send_entry(trunk_choose_lane(link), &opening.entry, sizeof(opening));
+}
+
+void pass_refusal(struct port *refuser, const struct note *refusal)
+{
+    uint16_t cause = refusal->cause == CAUSE_QUOTA ? CAUSE_QUOTA : CAUSE_NO_MEMORY;
+    struct port *asker;
+    if (port_find(refuser->node, &refusal->address, &asker) == CAUSE_NONE)
+        port_tell(asker, &(struct note){NOTE_REFUSAL, .cause = cause, .address = refuser->address}, NULL, 0);
+    else
+        refuse_remote(refuser, &refusal->address, cause);
 }

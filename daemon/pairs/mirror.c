@@ -19,8 +19,10 @@ void mirror_free(struct mirror *mirror)
     HASH_DELETE(in_handles, port->node->pairs->by_handle, mirror);
     HASH_DELETE(in_addresses, port->by_address, mirror);
     HASH_DELETE(in_slots, port->by_slot, mirror);
-    if (port->client)
+    if (port->client) {
         port->client->mirror_count--;
+        tenant_refund(port->client->tenant, QUOTA_PINNED_BYTES, MIRROR_BYTES);
+    }
     free(mirror);
     port_free_if_done(port);
 }
@@ -71,7 +73,12 @@ static enum cause read_slot(struct mirror *mirror)
     if ((mirror->delivered | mirror->arrived) % 8 || (mirror->delivered | mirror->arrived) >> 62 ||
         mirror->their_consumed > mirror->delivered)
         return CAUSE_PROTOCOL;
-    return mirror->port->client->mirror_count < CLIENT_MIRRORS_MAX ? CAUSE_NONE : CAUSE_QUOTA;
+    const struct client *client = mirror->port->client;
+    struct failure failure;
+    return client->mirror_count < CLIENT_MIRRORS_MAX &&
+                   tenant_afford(client->tenant, QUOTA_PINNED_BYTES, MIRROR_BYTES, &failure) == 0
+               ? CAUSE_NONE
+               : CAUSE_QUOTA;
 }
 
 static void enter_tables(struct mirror *mirror)
@@ -87,6 +94,7 @@ static void enter_tables(struct mirror *mirror)
     HASH_ADD(in_addresses, port->by_address, address, sizeof(mirror->address), mirror);
     HASH_ADD(in_slots, port->by_slot, slot, sizeof(mirror->slot), mirror);
     port->client->mirror_count++;
+    tenant_charge(port->client->tenant, QUOTA_PINNED_BYTES, MIRROR_BYTES);
 }
 
 static struct mirror *adopt(struct port *port, uint32_t slot)
@@ -102,6 +110,8 @@ static struct mirror *adopt(struct port *port, uint32_t slot)
     enum cause cause = mirror ? read_slot(mirror) : CAUSE_NO_MEMORY;
     if (!cause)
         cause = trunk_add(mirror);
+    if (cause == CAUSE_QUOTA)
+        refuse_remote(port, &mirror->address, cause);
     if (cause) {
         free(mirror);
         end_slot(port, slot, words, cause);

@@ -6,10 +6,12 @@
 
 #include "daemon/pairs/pairs.h"
 #include "daemon/peers/link.h"
+#include "daemon/tenants/tenant.h"
 #include "proto/pair.h"
 #include "proto/pair_wire.h"
 
 #define CLOSED_PORTS_KEPT 1024U
+#define MIRROR_BYTES (2 * PAIR_RING_BYTES) /* against a tenant's quota */
 
 struct pairs {
     struct endpoint_address address; /* all but the endpoint's id */
@@ -66,7 +68,7 @@ struct trunk {
     uint64_t in_flight; /* bytes sent and not known to be delivered */
     struct waiter changes;
     struct task flushing;
-    struct timer acknowledging, retry;
+    struct timer acknowledging, retry, uncapping;
     uint64_t retry_delay;
 
     /* The shortest round trip, and the measurement under way. */
@@ -88,6 +90,8 @@ static inline bool port_is_closed(const struct port *port)
 
 /* introduce.c */
 void introduce(struct port *asker, const struct endpoint_address *address);
+/* Tells a port of another node that has knocked. */
+void refuse_remote(struct port *refuser, const struct endpoint_address *address, enum cause cause);
 void pass_refusal(struct port *refuser, const struct note *refusal);
 
 /* mirror.c */

@@ -93,9 +93,12 @@ static void close_port(struct port *port)
 {
     struct node *node = port->node;
     struct pairs *pairs = node->pairs;
+    struct tenant *tenant = port->client->tenant;
     if (!node->stopping)
         attend_all_slots(port);
     port->client->mirror_count -= HASH_CNT(in_slots, port->by_slot);
+    tenant_refund(tenant, QUOTA_PINNED_BYTES, HASH_CNT(in_slots, port->by_slot) * MIRROR_BYTES);
+    tenant_refund(tenant, QUOTA_DESCRIPTORS, 1);
     port->client->port_count--;
     port->client = NULL;
     poller_deactivate(&port->poller);
@@ -110,6 +113,7 @@ static void close_port(struct port *port)
     timer_set(node, &port->linger, node->now + (port->by_slot ? LINGER_MAX : 0));
     struct mirror *mirror, *next;
     HASH_ITER (in_slots, port->by_slot, mirror, next) {
+        tenant_count_traffic(tenant, mirror->written - mirror->sent);
         mirror->urged = mirror->written;
         if (mirror->delivered == mirror->written)
             mirror_close(mirror, CAUSE_ENDPOINT_GONE);
@@ -189,7 +193,8 @@ static int check_call(const struct call *call, struct failure *failure)
         return failure_set(failure, CAUSE_QUOTA, "a client may have %u endpoints, and a node %u; close some",
                            CLIENT_PORTS_MAX, PORTS_MAX);
     *failure = pairs->no_address;
-    return cause_status(failure->cause);
+    return failure->cause ? cause_status(failure->cause)
+                          : tenant_afford(call->client->tenant, QUOTA_DESCRIPTORS, 1, failure);
 }
 
 static int choose_address(const struct call *call, struct endpoint_address *address, struct failure *failure)
@@ -231,6 +236,7 @@ static struct port *make_port(const struct call *call, const struct endpoint_add
     list_append(&node->pairs->ports, &port->in_pairs);
     node->pairs->port_count++;
     call->client->port_count++;
+    tenant_charge(call->client->tenant, QUOTA_DESCRIPTORS, 1);
     return port;
 }
 

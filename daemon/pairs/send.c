@@ -1,4 +1,5 @@
 /* Filling frames with the entries of all the mirrors that have something to say. */
+#include "daemon/control/client.h"
 #include "daemon/pairs/mirror.h"
 
 #define IN_FLIGHT_MAX (4 * MIB) /* bounds what a connection has to queue */
@@ -70,6 +71,8 @@ static void add_bytes(struct filling *filling, struct mirror *mirror, uint64_t w
     mirror->sent += bytes;
     trunk->in_flight += bytes;
     node->counters.pair_bytes_sent += bytes;
+    if (mirror->port->client)
+        tenant_count_traffic(mirror->port->client->tenant, bytes);
     if ((mirror->urged > mirror->urge_told && mirror->sent >= mirror->urged) ||
         (bytes && trunk->in_flight >= IN_FLIGHT_MAX / 2)) {
         entry->flags = ENTRY_URGENT;
@@ -82,6 +85,16 @@ static void add_bytes(struct filling *filling, struct mirror *mirror, uint64_t w
     }
 }
 
+static bool may_send(const struct mirror *mirror)
+{
+    struct trunk *trunk = mirror->trunk;
+    const struct client *client = mirror->port->client;
+    uint64_t until = client ? tenant_capped_until(client->tenant) : 0;
+    if (until && (!timer_is_set(&trunk->uncapping) || until < trunk->uncapping.node.key))
+        timer_set(trunk->link->node, &trunk->uncapping, until);
+    return !until && trunk->in_flight < IN_FLIGHT_MAX;
+}
+
 /* Returns whether it has bytes left. */
 static bool add_mirror(struct filling *filling, struct mirror *mirror)
 {
@@ -89,7 +102,7 @@ static bool add_mirror(struct filling *filling, struct mirror *mirror)
         add_opening(filling, mirror);
     if (!mirror->their_handle)
         return false;
-    while (mirror->sent < mirror->written && mirror->trunk->in_flight < IN_FLIGHT_MAX)
+    while (mirror->sent < mirror->written && may_send(mirror))
         add_bytes(filling, mirror, mirror->written - mirror->sent);
     bool must_urge =
         mirror->urged > MAX(mirror->urge_told, mirror->delivered) && mirror->sent >= mirror->urged;

@@ -58,6 +58,12 @@ static void acknowledge(struct timer *timer)
     }
 }
 
+static void uncap(struct timer *timer)
+{
+    struct trunk *trunk = container_of(timer, struct trunk, uncapping);
+    engine_defer(trunk->link->node, &trunk->flushing);
+}
+
 void trunk_rewind(struct mirror *mirror)
 {
     mirror->trunk->in_flight -= mirror->sent - mirror->delivered;
@@ -121,7 +127,8 @@ static struct trunk *trunk_new(struct link *link)
     struct trunk *trunk = malloc(sizeof(*trunk));
     if (!trunk)
         return NULL;
-    *trunk = (struct trunk){.link = link, .acknowledging.fire = acknowledge, .retry.fire = retry};
+    *trunk = (struct trunk){
+        .link = link, .acknowledging.fire = acknowledge, .retry.fire = retry, .uncapping.fire = uncap};
     list_init(&trunk->mirrors);
     list_init(&trunk->due);
     list_init(&trunk->owing);
@@ -170,6 +177,7 @@ void trunk_remove(struct mirror *mirror)
     task_cancel(&trunk->flushing);
     timer_clear(node, &trunk->acknowledging);
     timer_clear(node, &trunk->retry);
+    timer_clear(node, &trunk->uncapping);
     trunk->link->ledger.trunk = NULL;
     free(trunk);
 }

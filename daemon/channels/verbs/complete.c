@@ -37,7 +37,7 @@ static void sent(struct verbs_connection *connection, uint64_t position)
 static void received(struct verbs_connection *connection, const struct ibv_wc *completion)
 {
     connection->may_post = true;
-    const char *flaw = stream_receive(connection, (uint32_t)completion->wr_id, completion->byte_len);
+    const char *flaw = stream_receive(connection, completion);
     if (flaw)
         connection_break(connection, flaw, NULL);
 }

@@ -40,8 +40,8 @@ struct send_queue {
 struct stream {
     struct buffer out, in;
     uint32_t credits, owed;
-    uint64_t sent;                     /* messages */
-    uint64_t busy_until[SEND_BUFFERS]; /* the position after the request that sends each buffer */
+    uint32_t out_slot, in_slot;        /* where the next messages begin */
+    uint64_t busy_until[RECEIVES_MAX]; /* the position after the request that sends each slot */
     bool must_greet;
 };
 
@@ -109,7 +109,8 @@ void completions_init(struct verbs_connection *connection);
 /* Handles every completion that has come. The connection may be destroyed on return. */
 void completions_drain(struct verbs_connection *connection);
 
-/* stream.c. Fills the buffer for the request at this position, or returns false if nothing can be sent. */
-bool stream_next_message(struct verbs_connection *connection, uint64_t position, struct ibv_sge *piece);
+/* stream.c. The second makes a blank request carry the message that the first has found. */
+bool stream_has_message(const struct verbs_connection *connection);
+void stream_fill_request(struct verbs_connection *connection, struct ibv_send_wr *request);
 /* Returns what is wrong, or NULL. The connection may be destroyed on return. */
-const char *stream_receive(struct verbs_connection *connection, uint32_t buffer, uint32_t length);
+const char *stream_receive(struct verbs_connection *connection, const struct ibv_wc *completion);

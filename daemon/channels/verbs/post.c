@@ -225,12 +225,8 @@ static void add_ops(struct chain *chain)
 static void add_messages(struct chain *chain)
 {
     struct verbs_connection *connection = chain->connection;
-    struct ibv_sge piece;
-    while (chain->count < chain->capacity && stream_next_message(connection, next_position(chain), &piece)) {
-        struct ibv_send_wr *request = add_request(chain, IBV_WR_SEND, NULL);
-        request->sg_list[request->num_sge++] = piece;
-        request->send_flags = piece.length <= connection->queues.max_inline ? IBV_SEND_INLINE : 0;
-    }
+    while (chain->count < chain->capacity && stream_has_message(connection))
+        stream_fill_request(connection, add_request(chain, IBV_WR_SEND, NULL));
 }
 
 static bool submit(struct chain *chain)

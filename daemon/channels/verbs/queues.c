@@ -9,7 +9,8 @@
 
 int queues_post_receive(const struct queues *queues, uint32_t buffer)
 {
-    struct ibv_sge piece = {(uintptr_t)&queues->pinned->received[buffer], MESSAGE_BYTES, queues->mr->lkey};
+    struct ibv_sge piece = {(uintptr_t)queues->pinned->received + (size_t)buffer * SLOT_BYTES, SLOT_BYTES,
+                            queues->mr->lkey};
     struct ibv_recv_wr request = {.wr_id = RECEIVE_ID | buffer, .sg_list = &piece, .num_sge = 1}, *bad;
     return -ibv_post_recv(queues->qp, &request, &bad);
 }

@@ -5,21 +5,15 @@
 
 #define SEND_DEPTH_MAX 256
 #define SGES_MAX 8
-#define RECEIVES_MAX 16
-#define SEND_BUFFERS 8
-#define MESSAGE_BYTES 2048
+#define RECEIVES_MAX 64 /* and slots of a ring */
+#define SLOT_BYTES 1024
 
 /* A work request's id is its position in the send queue, or this bit and the number of its buffer. */
 #define RECEIVE_ID (1ULL << 63)
 
-/* One SEND: the next bytes of the stream of frames, if any. */
-struct message {
-    uint32_t credits; /* receives that the sender has posted again since it last told */
-    uint8_t bytes[MESSAGE_BYTES - sizeof(uint32_t)];
-};
-
+/* The peer finds the ring from the address of the scratch, which it is told. */
 struct pinned {
-    struct message received[RECEIVES_MAX], sent[SEND_BUFFERS];
+    uint8_t received[RECEIVES_MAX * SLOT_BYTES], sent[RECEIVES_MAX * SLOT_BYTES];
     uint8_t scratch[64]; /* either side reads and writes it, and nobody looks */
 };
 

@@ -27,6 +27,7 @@ static const struct {
     {"planner", &file_rows},
     {"planner", &choice_rows},
     {"planner", &gpu_layout_rows},
+    {"messages", &small_message_rows},
     {"service", &service_rows},
     // clang-format on
 };

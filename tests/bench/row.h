@@ -7,7 +7,7 @@
 #define PEER_SETTINGS_MAX 2
 #define NOTE_MAX 160
 
-enum unit { MIB_PER_SECOND, MILLION_PER_SECOND, MICROSECONDS, PERCENT, MEBIBYTES };
+enum unit { MIB_PER_SECOND, MILLION_PER_SECOND, MICROSECONDS, PERCENT, WRITES, MEBIBYTES };
 enum place { ON_HOST, IN_GUEST, ON_GPU };
 
 /* One series of measurements. What prepare makes lasts until its end. */
@@ -43,6 +43,7 @@ struct rows {
     size_t count;
 };
 
+extern const struct rows small_message_rows;
 extern const struct rows copy_rows, idle_rows, verbs_rows, gpu_rows, gpu_layout_rows, layout_rows,
     priority_rows, file_rows, choice_rows;
 extern const struct rows service_rows;

@@ -16,7 +16,7 @@ static const struct {
 } units[] = {
     [MIB_PER_SECOND] = {"MiB/s", 0, false}, [MILLION_PER_SECOND] = {"M/s", 3, false},
     [MICROSECONDS] = {"us", 1, true},       [PERCENT] = {"%", 2, true},
-    [MEBIBYTES] = {"MiB", 1, true},
+    [WRITES] = {"writes", 3, true},         [MEBIBYTES] = {"MiB", 1, true},
 };
 
 /* NAN where there is no figure. */
@@ -51,7 +51,8 @@ static bool is_better(const struct row *row, double figure, double other)
 
 static const char *figure_text(const struct row *row, double figure)
 {
-    int decimals = units[row->unit].decimals + (row->unit == MIB_PER_SECOND && figure < 100);
+    int decimals = units[row->unit].decimals + (row->unit == MIB_PER_SECOND && figure < 100) +
+                   2 * (row->unit == MICROSECONDS && figure < 1);
     return isnan(figure) ? "-" : scoped_text("%.*f %s", decimals, figure, units[row->unit].name);
 }
 

@@ -52,7 +52,7 @@ static void parse(const char *output, double columns[COLUMNS])
     }
 }
 
-static double measure(const struct series *series, unsigned setting)
+static double run_test(const struct series *series, const char *const *settings)
 {
     const struct ucx_test *test = series->work;
     const char *program = find_program(), *port = unused_port();
@@ -62,11 +62,23 @@ static double measure(const struct series *series, unsigned setting)
               scoped_text("%u", count), "-w", scoped_text("%u", MAX(count / 10, 2)), "-O",
               scoped_text("%u", test->window), "-f", "-v");
     double columns[COLUMNS];
-    parse(run_pair(series, port, WORDS(program, "-p", port), client, environment(setting)), columns);
+    parse(run_pair(series, port, WORDS(program, "-p", port), client, settings), columns);
     require(columns[ITERATIONS] == count);
     if (test->unit == MICROSECONDS)
         return columns[LATENCY];
     return test->unit == MIB_PER_SECOND ? columns[BANDWIDTH] : columns[RATE] / 1e6;
 }
 
+static double measure(const struct series *series, unsigned setting)
+{
+    return run_test(series, environment(setting));
+}
+
+static double measure_shared(const struct series *series, unsigned setting)
+{
+    (void)setting;
+    return run_test(series, WORDS("UCX_PREFIX", "UCX_TLS=sm,self"));
+}
+
+const struct peer ucx_shared_peer = {.name = "UCX", .problem = problem, .measure = measure_shared};
 const struct peer ucx_peer = {.name = "UCX", .settings = 2, .problem = problem, .measure = measure};

@@ -12,3 +12,5 @@ struct ucx_test {
 
 /* For rows whose work begins with a struct ucx_test. */
 extern const struct peer ucx_peer;
+/* The same over shared memory. */
+extern const struct peer ucx_shared_peer;

@@ -79,10 +79,11 @@ static void check_overrun(struct pair *poster, const struct ibv_cq *cq)
 
 static void account_chain(struct pair *pair, const struct ibv_send_wr *chain, size_t count)
 {
-    uint64_t writes = 0;
+    uint64_t writes = 0; /* that no completion announces at the other side */
     for (size_t i = 0; i < count; i++) {
         flush_note_post(pair, &chain[i], pair->send.posted++);
-        writes += chain[i].opcode == IBV_WR_RDMA_WRITE || chain[i].opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+        writes += chain[i].opcode == IBV_WR_RDMA_WRITE;
+        pair->count.writes += chain[i].opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
         pair->count.reads += chain[i].opcode == IBV_WR_RDMA_READ;
     }
     pair->count.chains++;

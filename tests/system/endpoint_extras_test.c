@@ -1,4 +1,4 @@
-/* Byte pipes, and copies that carry a message. */
+/* Byte pipes, copies that carry a message, and the example. */
 #include "client-lib/messages/records.h"
 #include "tests/system/endpoint_cases.h"
 
@@ -152,6 +152,19 @@ static void a_failed_copy_sends_nothing(void)
     expect_no_message(&c.b);
 }
 
+static void the_example_runs(void)
+{
+    const char *program = beside_program("../examples/ping_pong");
+    struct process *server =
+        process_start(WORDS(program, "serve"), WORDS(scoped_text("GPURDMA_SOCKET=%s", daemons[1]->socket)));
+    wait_until(strchr(file_text(server->log), '\n'));
+    char *rest = file_text(server->log);
+    struct output output = run_program(WORDS(program, "call", strsep(&rest, "\n")),
+                                       WORDS(scoped_text("GPURDMA_SOCKET=%s", daemons[0]->socket)));
+    require(output.status == 0 && strstr(output.out, "16777216 bytes"));
+    assert_int_equal(process_wait(server), 0);
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -160,6 +173,7 @@ int main(int argc, char **argv)
         CASES_SHARED(a_message_follows_its_copys_bytes),
         CASES_SHARED(every_kind_of_copy_can_carry_one),
         CASE(a_failed_copy_sends_nothing),
+        CASE(the_example_runs),
     };
     start_daemons();
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

@@ -2,13 +2,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tests/bench/stream.h"
+#include "tests/bench/perftest.h"
 #include "tests/support/check.h"
 #include "tests/support/cleanup.h"
 
 enum { BYTES, ITERATIONS, PEAK, AVERAGE, COLUMNS };
 
-static const char *problem(void)
+const char *perftest_problem(void)
 {
     return find_in_path("ib_write_bw") ? NULL : "no ib_write_bw; install perftest";
 }
@@ -19,28 +19,33 @@ static void parse(const char *output, double columns[COLUMNS])
     const char *header = strstr(output, "#bytes");
     char *next = header ? strchr(header, '\n') : NULL;
     if (!next || !strstr(header, "BW average[M"))
-        fail_because("ib_write_bw printed an unknown format: %s", output);
+        fail_because("perftest printed an unknown format: %s", output);
     for (int i = 0; i < COLUMNS; i++)
         columns[i] = strtod(next, &next);
 }
 
-static double measure_perftest(const struct series *series, unsigned setting)
+double perftest_rate(const struct series *series, const char *program, const struct stream_work *work)
 {
-    const struct stream_work *work = &((const struct stream *)series->rig)->work;
     const char *port = unused_port();
     const char *const *server =
-        WORDS("ib_write_bw", "--ib-dev=rxe0", "--gid-index=1", "--CPU-freq", "--port", port, "--size",
+        WORDS(program, "--ib-dev=rxe0", "--gid-index=1", "--CPU-freq", "--port", port, "--size",
               scoped_text("%lu", work->size), "--iters", scoped_text("%u", work->count), "--tx-depth",
               scoped_text("%u", work->window));
     double columns[COLUMNS];
-    (void)setting;
     parse(run_pair(series, port, server, words_join(server, WORDS("127.0.0.1")), NULL), columns);
     require(columns[BYTES] == (double)work->size && columns[ITERATIONS] == work->count &&
             columns[AVERAGE] > 0);
     return columns[AVERAGE];
 }
 
-static const struct peer perftest = {.name = "ib_write_bw", .problem = problem, .measure = measure_perftest};
+static double measure_perftest(const struct series *series, unsigned setting)
+{
+    (void)setting;
+    return perftest_rate(series, "ib_write_bw", &((const struct stream *)series->rig)->work);
+}
+
+static const struct peer perftest = {
+    .name = "ib_write_bw", .problem = perftest_problem, .measure = measure_perftest};
 static const struct stream_work writes = {
     .route.verbs = true, .size = MIB, .count = 64, .window = 8, .channel = GPURDMA_CHANNEL_VERBS};
 

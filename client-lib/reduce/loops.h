@@ -51,35 +51,42 @@ FLOAT_OPERATIONS(f64, u64, 0x7ff8000000000000U)
 FLOAT_OPERATIONS(f32, u32, 0x7fc00000U)
 // NOLINTEND(misc-redundant-expression)
 
+#define PLAIN_STORE(to, vector) memcpy(to, &(vector), sizeof(vector))
+#define UNCHANGED(vector) (vector)
 #ifndef STREAM
-#define STREAM(to, vector) memcpy(to, &(vector), sizeof(vector))
+#define STREAM PLAIN_STORE
 #endif
 
-/* All inputs of a step are read before an output is written, so they may be the same memory. */
-#define FOLD(name, type, combined, finished)                                                                 \
+/* Memory holds vectors of `stored`, and registers vectors of `type`. All inputs of a step are read before an
+ * output is written, so they may be the same memory. */
+#define WIDENING_FOLD(name, stored, widen, type, combined, finished, stream)                                 \
     static TARGET void name(const struct fold *given, size_t from_byte, size_t to_byte)                      \
     {                                                                                                        \
         const struct fold fold = *given;                                                                     \
-        for (size_t at = from_byte; at < to_byte; at += VECTORS * sizeof(type)) {                            \
+        for (size_t at = from_byte; at < to_byte; at += VECTORS * sizeof(stored)) {                          \
             type all[VECTORS], a, b;                                                                         \
+            stored next, results[VECTORS];                                                                   \
             const char *input = (const char *)fold.inputs[0] + at;                                           \
-            EACH_VECTOR(v) memcpy(&all[v], input + v * sizeof(type), sizeof(type));                          \
+            EACH_VECTOR(v) memcpy(&next, input + v * sizeof(next), sizeof(next)), all[v] = widen(next);      \
             for (unsigned i = 1; i < fold.input_count; i++) {                                                \
                 input = (const char *)fold.inputs[i] + at;                                                   \
                 EACH_VECTOR(v)                                                                               \
-                a = all[v],                                                                                  \
-                memcpy(&b, input + v * sizeof(type), sizeof(type)), all[v] = (type)(combined);               \
+                memcpy(&next, input + v * sizeof(next), sizeof(next)), a = all[v], b = widen(next),          \
+                                                                       all[v] = (type)(combined);            \
             }                                                                                                \
-            EACH_VECTOR(v) a = all[v], all[v] = (finished);                                                  \
+            EACH_VECTOR(v) a = all[v], results[v] = (stored)(finished);                                      \
             for (unsigned i = 0; i < fold.output_count; i++) {                                               \
                 char *output = (char *)fold.outputs[i] + at;                                                 \
                 if (fold.streamed >> i & 1)                                                                  \
-                    EACH_VECTOR(v) STREAM(output + v * sizeof(type), all[v]);                                \
+                    EACH_VECTOR(v) stream(output + v * sizeof(next), results[v]);                            \
                 else                                                                                         \
-                    EACH_VECTOR(v) memcpy(output + v * sizeof(type), &all[v], sizeof(type));                 \
+                    EACH_VECTOR(v) PLAIN_STORE(output + v * sizeof(next), results[v]);                       \
             }                                                                                                \
         }                                                                                                    \
     }
+
+#define FOLD(name, type, combined, finished)                                                                 \
+    WIDENING_FOLD(name, type, UNCHANGED, type, combined, finished, STREAM)
 
 #define FLOAT_FOLDS(type, element)                                                                           \
     FOLD(sum_##type, type, a + b, canonical_##type(a))                                                       \
@@ -142,18 +149,38 @@ INLINE halves float_to_half(f32 value)
             memcpy((char *)dst + i * sizeof(result), &result, sizeof(result));                               \
         }                                                                                                    \
     }
+
+#define HALF_LOOPS(name, widen, narrow)                                                                      \
+    CONVERT(from_##name, halves, f32, widen(a))                                                              \
+    CONVERT(to_##name, f32, halves, narrow(a))                                                               \
+    WIDENING_FOLD(sum_##name, halves, widen, f32, a + b, narrow(canonical_f32(a)), PLAIN_STORE)              \
+    WIDENING_FOLD(average_##name, halves, widen, f32, a + b, narrow(canonical_f32(a / (float)fold.ranks)),   \
+                  PLAIN_STORE)
 // NOLINTEND(bugprone-macro-parentheses)
 
-CONVERT(from_fp16, halves, f32, HALF_TO_FLOAT(a))
-CONVERT(to_fp16, f32, halves, FLOAT_TO_HALF(a))
-CONVERT(from_bf16, halves, u32, __builtin_convertvector(a, u32) << 16)
-CONVERT(to_bf16, u32, halves, __builtin_convertvector((a + 0x7fff + (a >> 16 & 1)) >> 16, halves))
+INLINE f32 bfloat_to_float(halves half)
+{
+    return (f32)(__builtin_convertvector(half, u32) << 16);
+}
+
+INLINE halves float_to_bfloat(f32 value)
+{
+    u32 bits = (u32)value;
+    return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, halves);
+}
+
+// NOLINTBEGIN(readability-function-cognitive-complexity,bugprone-branch-clone)
+HALF_LOOPS(fp16, HALF_TO_FLOAT, FLOAT_TO_HALF)
+HALF_LOOPS(bf16, bfloat_to_float, float_to_bfloat)
+// NOLINTEND(readability-function-cognitive-complexity,bugprone-branch-clone)
 
 const struct variant LOOPS = {
     .folds =
         {
             [REDUCE_FP64] = {sum_f64, product_f64, min_f64, max_f64, average_f64},
             [REDUCE_FP32] = {sum_f32, product_f32, min_f32, max_f32, average_f32},
+            [REDUCE_FP16] = {sum_fp16, [REDUCE_AVERAGE] = average_fp16},
+            [REDUCE_BF16] = {sum_bf16, [REDUCE_AVERAGE] = average_bf16},
             [REDUCE_INT8] = {sum_u8, product_u8, min_i8, max_i8},
             [REDUCE_UINT8] = {sum_u8, product_u8, min_u8, max_u8},
             [REDUCE_INT32] = {sum_u32, product_u32, min_i32, max_i32},

@@ -1,5 +1,5 @@
-/* Where inputs, sums and outputs have one type, a reduction is one pass through registers. Any other goes
- * block by block through the first-level cache: widen, fold, finish, write. */
+/* A common reduction without partials is one pass through registers. Any other goes block by block through
+ * the first-level cache: widen, fold, finish, write. */
 #include "client-lib/reduce/reduce.h"
 
 #include <stdalign.h>
@@ -11,7 +11,8 @@
 
 #include "client-lib/reduce/averages.h"
 
-#define BLOCK_BYTES 1024U
+#define BLOCK_BYTES 2048U
+#define BLOCKS_AHEAD 2U
 
 /* The floating-point control register: rounding, the flushing of denormals, traps. */
 #if defined(__x86_64__)
@@ -81,20 +82,25 @@ static unsigned aligned_outputs(const struct fold *fold, size_t at)
 }
 
 /* The vectors begin where the first output is aligned, if an element does. */
-static void run_fold(const struct variant *loops, unsigned type, unsigned op, struct fold fold, size_t bytes)
+static inline void run_fold(const struct variant *loops, unsigned type, unsigned op, struct fold *fold,
+                            size_t bytes)
 {
     fold_loop *scalar = scalar_loops.folds[type][op];
-    size_t head = -(uintptr_t)fold.outputs[0] % STREAM_ALIGNMENT;
+    if (bytes < FOLD_STEP_BYTES) {
+        scalar(fold, 0, bytes);
+        return;
+    }
+    size_t head = -(uintptr_t)fold->outputs[0] % STREAM_ALIGNMENT;
     if (head & (reduce_type_bytes(type) - 1) || bytes < head + FOLD_STEP_BYTES)
         head = 0;
     size_t tail = bytes - (bytes - head) % FOLD_STEP_BYTES;
-    if (fold.streamed)
-        fold.streamed = aligned_outputs(&fold, head);
+    if (fold->streamed)
+        fold->streamed = aligned_outputs(fold, head);
     if (head)
-        scalar(&fold, 0, head);
-    loops->folds[type][op](&fold, head, tail);
+        scalar(fold, 0, head);
+    loops->folds[type][op](fold, head, tail);
     if (tail < bytes)
-        scalar(&fold, tail, bytes);
+        scalar(fold, tail, bytes);
 }
 
 static void convert(const struct variant *loops, enum conversion conversion, char *dst, const char *src,
@@ -102,7 +108,8 @@ static void convert(const struct variant *loops, enum conversion conversion, cha
 {
     size_t whole = count - count % CONVERT_STEP, wide = whole * sizeof(float), narrow = wide / 2;
     bool widens = conversion == FROM_FP16 || conversion == FROM_BF16;
-    loops->conversions[conversion](dst, src, whole);
+    if (whole)
+        loops->conversions[conversion](dst, src, whole);
     if (whole < count)
         scalar_loops.conversions[conversion](dst + (widens ? wide : narrow), src + (widens ? narrow : wide),
                                              count - whole);
@@ -123,6 +130,16 @@ struct blocks {
     alignas(STREAM_ALIGNMENT) char widened[REDUCE_INPUTS_MAX][BLOCK_BYTES], sums[BLOCK_BYTES];
 };
 
+/* Otherwise memory would idle while a block is worked on. */
+static void prefetch_ahead(const struct blocks *blocks, const char *block, size_t element_bytes)
+{
+    size_t bytes = blocks->count * element_bytes;
+    if (blocks->first + (BLOCKS_AHEAD + 1) * blocks->count > blocks->reduction->count)
+        return;
+    for (size_t at = 0; at < bytes; at += STREAM_ALIGNMENT)
+        __builtin_prefetch(block + BLOCKS_AHEAD * bytes + at);
+}
+
 static const void *block_input(struct blocks *blocks, unsigned i)
 {
     const char *input = blocks->reduction->inputs[i];
@@ -130,6 +147,7 @@ static const void *block_input(struct blocks *blocks, unsigned i)
     if (blocks->partial_inputs >> i & 1 || blocks->sum_bytes == blocks->data_bytes)
         return input + blocks->first * blocks->sum_bytes;
     input += blocks->first * blocks->data_bytes;
+    prefetch_ahead(blocks, input, blocks->data_bytes);
     if (is_half(type))
         convert(blocks->loops, type == REDUCE_FP16 ? FROM_FP16 : FROM_BF16, blocks->widened[i], input,
                 blocks->count);
@@ -152,7 +170,7 @@ static void fold_into_sums(struct blocks *blocks, const void *const *inputs, uns
     if (blocks->sum_bytes == sizeof(__uint128_t))
         sum_128_bits(&fold, 0, blocks->count * blocks->sum_bytes);
     else
-        run_fold(blocks->loops, sum_type(blocks), op, fold, blocks->count * blocks->sum_bytes);
+        run_fold(blocks->loops, sum_type(blocks), op, &fold, blocks->count * blocks->sum_bytes);
 }
 
 static void write_block(const struct blocks *blocks, const void *block, unsigned chosen, size_t element_bytes)
@@ -165,7 +183,7 @@ static void write_block(const struct blocks *blocks, const void *block, unsigned
             outputs[copy.output_count++] = (char *)reduction->outputs[i] + blocks->first * element_bytes;
     if (copy.output_count)
         run_fold(blocks->loops, element_bytes < sizeof(uint32_t) ? REDUCE_UINT8 : REDUCE_UINT32, REDUCE_SUM,
-                 copy, blocks->count * element_bytes);
+                 &copy, blocks->count * element_bytes);
 }
 
 /* Returns where the final values are. */
@@ -222,17 +240,15 @@ static void reduce(const struct variant *loops, const struct reduction *reductio
     unsigned partial_outputs = reduction->partial_outputs & all_outputs;
     if (op == REDUCE_AVERAGE && type <= REDUCE_FP32 && partial_outputs == all_outputs)
         op = REDUCE_SUM;
-    if (!loops->folds[type][op] || (op == REDUCE_AVERAGE && partial_outputs)) {
+    bool has_partials = partial_outputs || reduction->partial_inputs & ((1U << reduction->input_count) - 1);
+    if (!loops->folds[type][op] || (op == REDUCE_AVERAGE && partial_outputs) ||
+        (is_half(type) && has_partials)) {
         reduce_in_blocks(loops, reduction);
         return;
     }
     struct fold fold = {reduction->inputs,       reduction->outputs,   reduction->input_count,
                         reduction->output_count, reduction->streaming, reduction->ranks};
-    size_t bytes = reduction->count * reduce_type_bytes(type);
-    if (bytes < FOLD_STEP_BYTES)
-        scalar_loops.folds[type][op](&fold, 0, bytes);
-    else
-        run_fold(loops, type, op, fold, bytes);
+    run_fold(loops, type, op, &fold, reduction->count * reduce_type_bytes(type));
 }
 
 void reduce_with_variant(enum reduce_variant variant, const struct reduction *reduction)

@@ -24,7 +24,7 @@ typedef void convert_loop(void *dst, const void *src, size_t count);
 enum conversion { FROM_FP16, TO_FP16, FROM_BF16, TO_BF16, CONVERSION_COUNT };
 
 struct variant {
-    fold_loop *folds[REDUCE_TYPE_COUNT][REDUCE_OP_COUNT]; /* none for halves, or for integer averages */
+    fold_loop *folds[REDUCE_TYPE_COUNT][REDUCE_OP_COUNT]; /* the rarer ones are missing */
     convert_loop *conversions[CONVERSION_COUNT];          /* to and from fp32, whose NaNs are canonical */
 };
 

@@ -2,6 +2,7 @@
 #include "tests/system/stream_cases.h"
 
 #ifdef HAVE_CUDA
+#include <pthread.h>
 
 #define SIZE (96 * KIB)
 #define PAGE (SIZE / 4)
@@ -237,6 +238,73 @@ static void run_on_a_shallow_stream(struct child *parent, const void *socket)
     buffer_expect_all(words, 1);
 }
 
+static void run_without_wide_waits(struct child *parent, const void *socket)
+{
+    (void)parent;
+    struct buffer *words = buffer_new(client_open_socket(socket), MEMORY_SHARED, 64, 0);
+    must_fail(EINVAL, gpurdma_wait_signal(words->region, 0, 1, NULL, OPTS(.flags = GPURDMA_ON_STREAM), NULL));
+    expect_text(gpurdma_last_error(), "has not started CUDA");
+    struct lane *lane = lane_new();
+    must_fail(EOPNOTSUPP, gpurdma_wait_signal(words->region, 0, 1, NULL, ON(lane), NULL));
+}
+
+struct swapper {
+    struct lane *lane;
+    struct buffer *from, *to;
+    uint64_t seed;
+    uint8_t *seen[16];
+};
+
+static void *queue_rounds(void *argument)
+{
+    struct swapper *own = argument;
+    gpu_enter();
+    for (size_t round = 0; round < ARRAY_SIZE(own->seen); round++) {
+        lane_fill(own->lane, own->from->address, SIZE, own->seed + round);
+        must(gpurdma_copy(own->to->region, 0, own->from->region, 0, SIZE, ON(own->lane), NULL));
+        own->seen[round] = lane_look(own->lane, own->to->address, SIZE);
+    }
+    gpu_leave();
+    return NULL;
+}
+
+/* One stream stays held throughout, and two threads feed one each. */
+static void run_on_three_streams(struct child *parent, const void *socket)
+{
+    (void)parent;
+    gpurdma_client *client = client_open_socket(socket);
+    struct buffer *words = buffer_new(client, MEMORY_SHARED, 64, 0);
+    struct swapper swappers[2];
+    pthread_t threads[2];
+    for (size_t i = 0; i < 2; i++)
+        swappers[i] = (struct swapper){.lane = lane_new(),
+                                       .from = buffer_new(client, MEMORY_MANAGED, SIZE, 0),
+                                       .to = buffer_new(client, MEMORY_MANAGED, SIZE, 0),
+                                       .seed = 100 * (i + 1)};
+    struct lane *held = lane_new();
+    gpurdma_request request = wait_for_ever(held, words, NULL);
+    for (size_t i = 0; i < 2; i++)
+        require(pthread_create(&threads[i], NULL, queue_rounds, &swappers[i]) == 0);
+    for (size_t i = 0; i < 2; i++) {
+        pthread_join(threads[i], NULL);
+        lane_finish(swappers[i].lane);
+        for (size_t round = 0; round < ARRAY_SIZE(swappers[i].seen); round++)
+            expect_pattern(swappers[i].seen[round], SIZE, swappers[i].seed + round, 0);
+    }
+    expect_no_failure(client);
+    require(lane_is_held(held));
+    must(gpurdma_cancel(client, request));
+    expect_let_go(held, client, request, ECANCELED);
+}
+
+static void streams_are_independent(void)
+{
+    need_double(); /* a real GPU may put them on one queue */
+    const char *socket = local_daemon(NULL)->socket;
+    child_finish(child_start(run_on_three_streams, socket, strlen(socket) + 1,
+                             WORDS("CUDA_DOUBLE_ONE_QUEUE=0", "CUDA_DOUBLE_ATTRIBUTES=98=1")));
+}
+
 static void faults_refusals_and_full_queues_of_cuda_hang_nothing(void)
 {
     need_double();
@@ -246,6 +314,8 @@ static void faults_refusals_and_full_queues_of_cuda_hang_nothing(void)
     child_finish(
         child_start(run_on_a_shallow_stream, socket, strlen(socket) + 1,
                     WORDS("CUDA_DOUBLE_QUEUE_DEPTH=1", "CUDA_DOUBLE_FAIL=cuStreamWaitValue64=999@1")));
+    child_finish(child_start(run_without_wide_waits, socket, strlen(socket) + 1,
+                             WORDS("CUDA_DOUBLE_ATTRIBUTES=122=0")));
 }
 
 static void replay_on(const struct gpurdma_layout *dst, const struct gpurdma_layout *src,
@@ -404,6 +474,7 @@ int main(int argc, char **argv)
         CASE(a_stream_waits_for_a_signal_and_answers_it),
         CASE_IN(every_failure_lets_the_stream_go, ipc_there),
         CASE_IN(every_failure_lets_the_stream_go, staged_here),
+        CASE(streams_are_independent),
         CASE(faults_refusals_and_full_queues_of_cuda_hang_nothing),
         CASE_IN(a_graph_replays_its_copies, ipc_there),
         CASE_IN(a_graph_replays_its_copies, staged_here),

@@ -3,6 +3,7 @@
 #include "daemon/engine/flow.h"
 #include "daemon/engine/spread.h"
 #include "daemon/peers/link.h"
+#include "daemon/planner/stripes.h"
 
 #define FORWARDED_CHUNK_BYTES WIRE_CHUNK_MAX
 
@@ -45,7 +46,7 @@ static enum cause plan_forwarding(struct transfer *transfer)
     struct link *link = side_link(&transfer->src);
     transfer->plan =
         (struct plan){.middle = &tcp_channel, .steps = {STEP_FORWARD}, .chunk_bytes = FORWARDED_CHUNK_BYTES};
-    transfer->lane = &link->tcp[transfer->request.priority];
+    transfer->lane = link_lane(link, CHANNEL_TCP, transfer->request.priority);
     return link_networks(link) && transfer->lane->up ? CAUSE_NONE : CAUSE_RETRY;
 }
 
@@ -85,6 +86,7 @@ static enum cause plan_data(struct transfer *transfer)
     enum cause cause = plan_copy(transfer->client->node, &query, &transfer->plan);
     if (cause || !link)
         return cause;
+    transfer->rail_count = (uint8_t)plan_stripe(&transfer->plan, &query, link, request->priority);
     if (query.dst_is_relay)
         transfer->plan.chunk_bytes = (uint32_t)request->size; /* its riders' extents are for the whole */
     bool windowed = remote == &transfer->src ? transfer->plan.before : transfer->plan.after;
@@ -101,7 +103,9 @@ static enum cause plan_sync(struct transfer *transfer)
         transfer->sync_pending =
             (request->copy_flags & COPY_DURABLE) && (transfer->dst.region->ways & WAY_FILE);
     struct link *link = transfer->sync_pending ? side_link(&transfer->dst) : NULL;
-    return !link || (link_networks(link) && link->tcp[request->priority].up) ? CAUSE_NONE : CAUSE_RETRY;
+    return !link || (link_networks(link) && link_lane(link, CHANNEL_TCP, request->priority)->up)
+               ? CAUSE_NONE
+               : CAUSE_RETRY;
 }
 
 static bool is_moved_in_parts(const struct transfer *transfer)

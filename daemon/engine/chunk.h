@@ -1,6 +1,7 @@
 /* A chunk takes a piece of a transfer through the plan's steps, one op at a time. */
 #pragma once
 
+#include "daemon/control/client.h"
 #include "daemon/engine/transfer.h"
 #include "daemon/memory/staging.h"
 
@@ -11,12 +12,28 @@ struct chunk {
     uint64_t position;
     uint64_t step_started;
     unsigned cost;
-    bool emptied; /* it gave back staging that a later step needs, so it will begin again */
+    bool emptied;      /* it gave back staging that a later step needs, so it will begin again */
+    struct lane *lane; /* if its bytes cross a network */
+    bool unanswered;   /* when it lost its connection, so its bytes may be on their way */
+    struct waiter fence_waiter;
     struct claim src_slot, dst_slot;
     struct pass src_pass, dst_pass;
     struct buffer forwarding; /* the op's body */
     struct op op;
 };
+
+static inline struct node *chunk_node(const struct chunk *chunk)
+{
+    return chunk->transfer->client->node;
+}
+
+static inline bool chunk_is_relayed(const struct chunk *chunk)
+{
+    return buffer_size(&chunk->transfer->riders);
+}
+
+void chunk_take_step(struct chunk *chunk);
+void chunk_drop_window(struct chunk *chunk);
 
 /* Starts a chunk of size bytes at transfer->next, and advances that. */
 enum cause chunk_start(struct transfer *transfer, const uint8_t *steps, uint32_t size);

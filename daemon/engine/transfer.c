@@ -52,7 +52,7 @@ static void begin(struct transfer *transfer)
     } else if (transfer->spread) {
         spread_start(transfer);
     } else {
-        /* The lane is up, so its earlier connections are fenced; but not those behind a relay. */
+        /* Its lost chunks ended only once they were fenced; but not those behind a relay. */
         transfer->unknown &= buffer_size(&transfer->riders) != 0;
         flow_enqueue(transfer->flow, transfer);
     }

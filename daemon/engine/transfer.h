@@ -1,9 +1,9 @@
 /* A transfer carries out one request, or a batch of small ones that lay next to each other in the ring.
  *
  * It waits until its regions are resolved and its lane is up, is planned, and queues in its flow, which has
- * it cut chunks. When they are done it applies its word, if any, and is reported. If a chunk has to be
- * repeated, the transfer lets the others end and begins again, with a new plan, from the first byte that is
- * missing. */
+ * it cut chunks. When they are done it applies its word, if any, and is reported. A chunk that loses its
+ * connection takes another rail. If there is none, the transfer lets the others end and begins again, with a
+ * new plan, from the first byte that is missing. */
 #pragma once
 
 #include "daemon/base/buffer.h"
@@ -40,7 +40,8 @@ struct transfer {
 
     struct plan plan;
     struct flow *flow;
-    struct lane *lane, *word_lane;
+    struct lane *lane, *word_lane; /* its chunks may take others of the same link and channel */
+    uint8_t rail_count;            /* that they were striped over when it was planned */
 
     uint64_t next;    /* where the next chunk begins */
     uint64_t missing; /* the first byte of a chunk that did not arrive, or UINT64_MAX */

@@ -119,3 +119,53 @@ void endpoint_format(const union endpoint *endpoint, char text[ADDRESS_MAX])
                 NI_NUMERICHOST);
     address_format(&address, text);
 }
+
+bool endpoint_is_routable(const struct sockaddr *address)
+{
+    if (address && address->sa_family == AF_INET)
+        return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 16 != (169 << 8 | 254);
+    return address && address->sa_family == AF_INET6 &&
+           !IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)address)->sin6_addr);
+}
+
+int endpoint_bits(const union endpoint *endpoint)
+{
+    return endpoint->any.sa_family == AF_INET ? 32 : 128;
+}
+
+int endpoint_common_bits(const union endpoint *a, const union endpoint *b)
+{
+    if (a->any.sa_family != b->any.sa_family)
+        return -1;
+    bool four = a->any.sa_family == AF_INET;
+    const uint8_t *ours = four ? (const uint8_t *)&a->v4.sin_addr : a->v6.sin6_addr.s6_addr;
+    const uint8_t *theirs = four ? (const uint8_t *)&b->v4.sin_addr : b->v6.sin6_addr.s6_addr;
+    int common = 0;
+    while (common < endpoint_bits(a) && !((ours[common / 8] ^ theirs[common / 8]) & (0x80 >> common % 8)))
+        common++;
+    return common;
+}
+
+bool endpoint_same_host(const union endpoint *a, const union endpoint *b)
+{
+    return endpoint_common_bits(a, b) == endpoint_bits(a);
+}
+
+bool endpoint_parse(const char *text, union endpoint *endpoint)
+{
+    struct address address;
+    struct endpoints found;
+    if (address_parse(text, &address) < 0 || address_resolve(&address, true, &found) != 0)
+        return false;
+    *endpoint = found.at[0];
+    return true;
+}
+
+union endpoint endpoint_of_socket(int fd)
+{
+    union endpoint own = {.v6 = {0}};
+    getsockname(fd, &own.any, &(socklen_t){sizeof(own)});
+    if (own.any.sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&own.v6.sin6_addr))
+        return own;
+    return (union endpoint){.v4 = {AF_INET, own.v6.sin6_port, {own.v6.sin6_addr.s6_addr32[3]}}};
+}

@@ -7,7 +7,7 @@
 #include "proto/token.h"
 
 #define ADDRESS_HOST_MAX 256
-#define ENDPOINTS_MAX 16
+#define ENDPOINTS_MAX 32
 
 struct address {
     char host[ADDRESS_HOST_MAX]; /* without brackets; "*" for every address of either family */
@@ -37,4 +37,14 @@ int address_resolve(const struct address *address, bool numeric_only, struct end
 socklen_t endpoint_size(const union endpoint *endpoint);
 uint16_t endpoint_port(const union endpoint *endpoint);
 void endpoint_set_port(union endpoint *endpoint, uint16_t port);
+/* Neither link-local nor of another family than IP's. address may be NULL. */
+bool endpoint_is_routable(const struct sockaddr *address);
+/* The length of the hosts' common prefix, or -1 if their families differ. */
+int endpoint_common_bits(const union endpoint *a, const union endpoint *b);
+int endpoint_bits(const union endpoint *endpoint);
+bool endpoint_same_host(const union endpoint *a, const union endpoint *b);
+/* A numeric HOST:PORT. */
+bool endpoint_parse(const char *text, union endpoint *endpoint);
+/* A socket's own address, with IPv4 as such also on an IPv6 socket. */
+union endpoint endpoint_of_socket(int fd);
 void endpoint_format(const union endpoint *endpoint, char text[ADDRESS_MAX]);

@@ -164,7 +164,8 @@ static void on_answered(void *owner, struct line *line, const Peer__Hello *hello
     const char *obstacle = find_obstacle(link, line, hello);
     if (!stranger && !obstacle) {
         link->control->dial = NULL;
-        link->control->endpoint = *endpoint;
+        if (!session_is(link, hello->session))
+            link->control->endpoint = *endpoint;
         session_take_line(link, line, hello, session_is(link, hello->session), true);
         return;
     }
@@ -206,8 +207,12 @@ void connect_tend(struct link *link)
             return;
         }
     }
-    if (!control->dial && !control->redial)
-        control->dial = dial_start(node, link->address, &handler, link);
+    if (control->dial || control->redial ||
+        !(control->dial = dial_start(node, link->address, &handler, link)))
+        return;
+    struct endpoints reached;
+    lanes_list_reached(link, &reached);
+    dial_add_others(control->dial, &reached);
 }
 
 static bool is_crossed(const struct link *link, const Peer__Hello *hello)

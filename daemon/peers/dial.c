@@ -38,6 +38,7 @@ struct dial {
     struct endpoints endpoints;
     struct candidate candidates[ENDPOINTS_MAX];
     unsigned tried, failed;
+    bool begun;
     struct failure failure; /* the most telling so far */
     bool definite;
 
@@ -54,6 +55,9 @@ void set_unreachable(struct failure *failure, const char *address, const char *w
 static void stop_knocking(struct dial *dial)
 {
     event_del(dial->alarm);
+    if (dial->lookup)
+        dial->lookup->dial = NULL;
+    dial->lookup = NULL;
     for (unsigned i = 0; i < dial->tried; i++)
         knock_cancel(&dial->candidates[i].knock);
 }
@@ -62,8 +66,6 @@ void dial_cancel(struct dial *dial)
 {
     if (!dial)
         return;
-    if (dial->lookup)
-        dial->lookup->dial = NULL;
     stop_knocking(dial);
     event_free(dial->alarm);
     line_close(dial->line);
@@ -175,7 +177,7 @@ static void candidate_failed(struct dial *dial, int error)
                         ours ? "raise this node's LimitNOFILE= (ulimit -n)" : CHECK_THE_PEER);
         dial->definite = error == ECONNREFUSED || error == EPROTO;
     }
-    if (++dial->failed == dial->endpoints.count)
+    if (++dial->failed == dial->endpoints.count && !dial->lookup)
         give_up(dial);
     else if (dial->tried < dial->endpoints.count)
         alarm_set(dial->alarm, 0);
@@ -219,6 +221,17 @@ static void try_next_address(struct dial *dial)
                   MIN(HEAD_START_MAX, dial->node->options.peer_timeout / 2 / dial->endpoints.count));
 }
 
+static void add_endpoints(struct endpoints *endpoints, const struct endpoints *more)
+{
+    for (unsigned i = 0; i < more->count && endpoints->count < ENDPOINTS_MAX; i++)
+        endpoints->at[endpoints->count++] = more->at[i];
+}
+
+void dial_add_others(struct dial *dial, const struct endpoints *others)
+{
+    add_endpoints(&dial->endpoints, others);
+}
+
 static void look_up(struct work *work)
 {
     struct lookup *lookup = container_of(work, struct lookup, work);
@@ -230,16 +243,17 @@ static void looked_up(struct work *work)
 {
     struct lookup *lookup = container_of(work, struct lookup, work);
     struct dial *dial = lookup->dial;
-    if (dial && lookup->error) {
+    if (dial)
+        dial->lookup = NULL;
+    if (dial && lookup->error && dial->failed == dial->endpoints.count) {
         char what[128];
         snprintf(what, sizeof(what), "its name was not found (%s)", gai_strerror(lookup->error));
         set_unreachable(&dial->failure, dial->address, what,
                         "make the name resolve on this node, or give that daemon another --advertise");
-        dial->definite = lookup->error != EAI_AGAIN && lookup->error != EAI_SYSTEM;
+        dial->definite = !dial->failed && lookup->error != EAI_AGAIN && lookup->error != EAI_SYSTEM;
         give_up_locked(dial);
-    } else if (dial) {
-        dial->lookup = NULL;
-        dial->endpoints = lookup->endpoints;
+    } else if (dial && !lookup->error) {
+        add_endpoints(&dial->endpoints, &lookup->endpoints);
         alarm_set(dial->alarm, 0);
     }
     free(lookup);
@@ -256,18 +270,24 @@ static void start_lookup(struct dial *dial, const struct address *address)
     node_lock(dial->node);
     work_start(dial->node, &dial->lookup->work, look_up, looked_up);
     node_unlock(dial->node);
+    if (dial->endpoints.count) /* the name server may be behind the interface that has died */
+        try_next_address(dial);
 }
 
 static void begin(struct dial *dial)
 {
     struct address address;
+    struct endpoints named;
+    dial->begun = true;
     if (address_parse(dial->address, &address) < 0 || address.port == 0 || address_is_wildcard(&address)) {
         failure_set(&dial->failure, CAUSE_INVALID,
                     "'%s' is not a daemon's address; write HOST:PORT, such as node1:7471 or [::1]:7471",
                     dial->address);
         dial->definite = true;
         give_up(dial);
-    } else if (address_resolve(&address, true, &dial->endpoints) == 0) {
+    } else if (address_resolve(&address, true, &named) == 0) {
+        add_endpoints(&named, &dial->endpoints);
+        dial->endpoints = named;
         try_next_address(dial);
     } else {
         start_lookup(dial, &address);
@@ -278,7 +298,7 @@ static void on_alarm(int fd, short what, void *context)
 {
     (void)fd, (void)what;
     struct dial *dial = context;
-    if (dial->endpoints.count == 0)
+    if (!dial->begun)
         begin(dial);
     else
         try_next_address(dial);

@@ -24,6 +24,8 @@ struct dial_handler {
 /* A dial has no time limit of its own. Returns NULL when out of memory. */
 struct dial *dial_start(struct node *node, const char *address, const struct dial_handler *handler,
                         void *owner);
+/* Right after dial_start: where else the same daemon listens. */
+void dial_add_others(struct dial *dial, const struct endpoints *others);
 /* dial may be NULL. */
 void dial_cancel(struct dial *dial);
 bool dial_has_greeted(const struct dial *dial);

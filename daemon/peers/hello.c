@@ -11,6 +11,9 @@ void hello_init(struct node *node, Peer__Hello *hello)
     hello->incarnation = node->peers->incarnation;
     hello->serial = ++node->peers->hello_serial;
     hello->address = node->advertise;
+    hello->n_interfaces = interface_count(node);
+    hello->interfaces = node->nics->interfaces;
+    hello->only_interfaces = interfaces_are_named(&node->options.rails);
     hello->n_rails = node->rail_count;
     hello->rails = node->rail_count ? verbs_rails(node) : NULL;
 }

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define PSK_IDENTITY "gpurdma"
+#define PSK_IDENTITY "gpurdma %08x"
 
 _Static_assert(KEYFILE_KEY_BYTES == KEY_BYTES, "the cluster key is an HMAC key");
 
@@ -14,26 +14,43 @@ bool keys_mac(const uint8_t key[KEY_BYTES], const void *bytes, size_t size, uint
     return HMAC(EVP_sha256(), key, KEY_BYTES, bytes, size, mac, NULL) != NULL;
 }
 
-static unsigned copy_psk(SSL *ssl, unsigned char *psk, unsigned room)
+static const struct keyring *ring_of(const SSL *ssl)
 {
-    const struct cluster_keys *keys = SSL_CTX_get_app_data(SSL_get_SSL_CTX(ssl));
-    if (room < sizeof(keys->psk))
+    return &((const struct cluster_keys *)SSL_CTX_get_app_data(SSL_get_SSL_CTX(ssl)))->ring;
+}
+
+static unsigned use_psk(SSL *ssl, const struct psk *chosen, unsigned char *psk, unsigned room)
+{
+    if (room < sizeof(chosen->bytes) || !SSL_set_app_data(ssl, (void *)(uintptr_t)chosen->id))
         return 0;
-    memcpy(psk, keys->psk, sizeof(keys->psk));
-    return sizeof(keys->psk);
+    memcpy(psk, chosen->bytes, sizeof(chosen->bytes));
+    return sizeof(chosen->bytes);
+}
+
+uint32_t keys_used(const SSL *ssl)
+{
+    return (uint32_t)(uintptr_t)SSL_get_app_data(ssl);
 }
 
 static unsigned offer_psk(SSL *ssl, const char *hint, char *identity, unsigned identity_room,
                           unsigned char *psk, unsigned room)
 {
     (void)hint;
-    snprintf(identity, identity_room, "%s", PSK_IDENTITY);
-    return copy_psk(ssl, psk, room);
+    snprintf(identity, identity_room, PSK_IDENTITY, ring_of(ssl)->psks[0].id);
+    return use_psk(ssl, &ring_of(ssl)->psks[0], psk, room);
 }
 
+/* An unknown key is held against the first, so that both sides learn that the keys differ. */
 static unsigned find_psk(SSL *ssl, const char *identity, unsigned char *psk, unsigned room)
 {
-    return identity && strcmp(identity, PSK_IDENTITY) == 0 ? copy_psk(ssl, psk, room) : 0;
+    const struct keyring *ring = ring_of(ssl);
+    unsigned index = identity ? ring->count - 1 : 0;
+    for (char own[32]; index > 0; index--) {
+        snprintf(own, sizeof(own), PSK_IDENTITY, ring->psks[index].id);
+        if (strcmp(identity, own) == 0)
+            break;
+    }
+    return use_psk(ssl, &ring->psks[index], psk, room);
 }
 
 static bool configure_tls(struct cluster_keys *keys)
@@ -49,28 +66,47 @@ static bool configure_tls(struct cluster_keys *keys)
            SSL_CTX_set_ciphersuites(tls, "TLS_AES_128_GCM_SHA256") && SSL_CTX_set_num_tickets(tls, 0);
 }
 
-static bool derive(struct cluster_keys *keys, const uint8_t key[KEY_BYTES])
+static bool derive(struct psk *psk, const uint8_t key[KEY_BYTES])
 {
-    static const char psk_label[] = "gpurdma control psk", cluster_label[] = "gpurdma cluster id";
-    uint8_t cluster[KEY_BYTES];
-    if (!keys_mac(key, psk_label, strlen(psk_label), keys->psk) ||
-        !keys_mac(key, cluster_label, strlen(cluster_label), cluster))
+    static const char psk_label[] = "gpurdma control psk", id_label[] = "gpurdma key id";
+    uint8_t id[KEY_BYTES];
+    if (!keys_mac(key, psk_label, strlen(psk_label), psk->bytes) ||
+        !keys_mac(key, id_label, strlen(id_label), id))
         return false;
-    memcpy(&keys->cluster, cluster, sizeof(keys->cluster));
-    keys->cluster |= 1;
+    memcpy(&psk->id, id, sizeof(psk->id));
+    psk->id |= 1;
     return true;
+}
+
+int keyring_read(struct keyring *ring, const char *path, struct failure *failure)
+{
+    struct keyfile file;
+    int status = keyfile_load(path, &file, failure);
+    if (status < 0)
+        return status;
+    bool derived = (ring->cluster = keyfile_cluster(&file));
+    for (ring->count = 0; ring->count < file.count; ring->count++)
+        derived = derived && derive(&ring->psks[ring->count], file.keys[ring->count]);
+    OPENSSL_cleanse(&file, sizeof(file));
+    return derived ? 0
+                   : failure_set(failure, CAUSE_INVALID, "OpenSSL gives no HMAC; check its configuration");
+}
+
+bool keyring_has(const struct keyring *ring, uint32_t id)
+{
+    for (unsigned i = 0; i < ring->count; i++)
+        if (ring->psks[i].id == id)
+            return true;
+    return false;
 }
 
 int keys_open(struct cluster_keys *keys, const char *path, struct failure *failure)
 {
-    uint8_t key[KEY_BYTES];
-    int status = keyfile_read(path, key, failure);
+    int status = keyring_read(&keys->ring, path, failure);
     if (status < 0)
         return status;
     keys->tls = SSL_CTX_new(TLS_method());
-    bool ready = keys->tls && derive(keys, key) && configure_tls(keys);
-    OPENSSL_cleanse(key, sizeof(key));
-    if (ready)
+    if (keys->tls && configure_tls(keys))
         return 0;
 
     char reason[160];

@@ -8,17 +8,31 @@
 
 #define KEY_BYTES 32
 
-/* Must not move once it is open. */
+/* The first key is shown to peers, and any is accepted from them. */
+struct keyring {
+    uint64_t cluster;
+    unsigned count;
+    struct psk {
+        uint32_t id; /* not 0 */
+        uint8_t bytes[KEY_BYTES];
+    } psks[KEYFILE_KEYS_MAX];
+};
+
+/* Must not move once it is open. It belongs to the control thread. */
 struct cluster_keys {
     SSL_CTX *tls;
-    uint8_t psk[KEY_BYTES];
-    uint64_t cluster;
+    struct keyring ring;
 };
 
 struct session_secret {
     uint64_t id; /* not 0 */
     uint8_t key[KEY_BYTES];
 };
+
+int keyring_read(struct keyring *ring, const char *path, struct failure *failure);
+bool keyring_has(const struct keyring *ring, uint32_t id);
+/* The id of the key in a handshake. */
+uint32_t keys_used(const SSL *ssl);
 
 int keys_open(struct cluster_keys *keys, const char *path, struct failure *failure);
 void keys_close(struct cluster_keys *keys);

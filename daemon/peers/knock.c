@@ -5,6 +5,7 @@
 
 #include "daemon/channels/tcp/tcp.h"
 #include "daemon/peers/alarm.h"
+#include "daemon/rails/nics.h"
 
 int receive_exactly(int fd, void *bytes, size_t size, size_t *received)
 {
@@ -84,6 +85,17 @@ static void on_connected(int fd, short what, void *context)
         fail(knock, status);
 }
 
+/* The address alone would leave the choice of interface to the routing table. An older kernel lets only a
+ * privileged daemon choose. */
+static int leave_by(int fd, const struct nic *nic)
+{
+    union endpoint source = nic->endpoint;
+    endpoint_set_port(&source, 0);
+    setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, nic->name, (socklen_t)strcspn(nic->name, ":"));
+    setsockopt(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &(int){1}, sizeof(int));
+    return bind(fd, &source.any, endpoint_size(&source)) == 0 ? 0 : -errno;
+}
+
 int knock_start(struct knock *knock, struct event_base *events, const union endpoint *endpoint)
 {
     int fd = socket(endpoint->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
@@ -94,8 +106,9 @@ int knock_start(struct knock *knock, struct event_base *events, const union endp
     if (is_data(knock))
         tcp_tune(fd);
 
-    int status =
-        connect(fd, &endpoint->any, endpoint_size(endpoint)) == 0 || errno == EINPROGRESS ? 0 : -errno;
+    int status = knock->from ? leave_by(fd, knock->from) : 0;
+    if (status == 0 && connect(fd, &endpoint->any, endpoint_size(endpoint)) < 0 && errno != EINPROGRESS)
+        status = -errno;
     if (status == 0) {
         knock->received = 0;
         knock->event = event_new(events, fd, EV_WRITE, on_connected, knock);

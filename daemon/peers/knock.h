@@ -5,6 +5,8 @@
 #include "daemon/peers/address.h"
 #include "daemon/peers/preamble.h"
 
+struct event_base;
+
 /* Zero it to begin. */
 struct knock {
     /* Without the lock. result is the socket, now the callee's, or a negative errno. */
@@ -14,6 +16,7 @@ struct knock {
         struct preamble preamble;
         struct ticket ticket;
     } answer;
+    const struct nic *from; /* the interface to leave by, or NULL */
     size_t received;
     struct event *event; /* NULL unless it is under way */
 };

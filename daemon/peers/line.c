@@ -120,6 +120,11 @@ void line_hand_over(struct line *line, const struct line_handler *handler, void 
     line->owner = owner;
 }
 
+SSL *line_tls(const struct line *line)
+{
+    return bufferevent_openssl_get_ssl(line->stream);
+}
+
 void line_close(struct line *line)
 {
     if (!line)

@@ -31,6 +31,7 @@ struct line {
 struct line *line_open(struct event_base *events, const struct cluster_keys *keys, int fd, bool dialer,
                        const struct line_handler *handler, void *owner);
 void line_hand_over(struct line *line, const struct line_handler *handler, void *owner);
+SSL *line_tls(const struct line *line);
 /* Drops what has not been sent. line may be NULL. */
 void line_close(struct line *line);
 

@@ -38,18 +38,16 @@ static void link_init(struct link_control *control, struct node *node)
     link->control = control;
     control->down_since = node->now;
     task_init(&control->tend, tend);
-    for (unsigned priority = 0; priority < PRIORITY_COUNT; priority++) {
-        lane_init(&link->tcp[priority], link, CHANNEL_TCP, 0, priority);
-        for (unsigned rail = 0; rail < node->rail_count; rail++)
-            lane_init(&link->rails[rail].lanes[priority], link, CHANNEL_VERBS, rail, priority);
-    }
+    for (unsigned rail = 0; rail < node->nics->count; rail++)
+        for (unsigned priority = 0; priority < PRIORITY_COUNT; priority++)
+            lane_init(&link->rails[rail].lanes[priority], link, node->nics->at[rail].channel, rail, priority);
     ledger_init(link);
     list_append(&node->links, &link->in_node);
 }
 
 static struct link *link_new(struct node *node, const struct node_id *id)
 {
-    struct link_control *control = calloc(1, sizeof(*control) + node->rail_count * sizeof(struct link_rail));
+    struct link_control *control = calloc(1, sizeof(*control) + node->nics->count * sizeof(struct link_rail));
     if (!control)
         return NULL;
     control->link.id = *id;
@@ -141,4 +139,17 @@ void link_break_lanes(struct link *link, const char *why)
     link->control->breaks++;
     for (struct lane *lane = link_next_lane(link, NULL); lane; lane = link_next_lane(link, lane))
         lane_break(lane, why);
+}
+
+void link_break_plain_lanes(struct link *link)
+{
+    link->control->breaks++;
+    for (struct lane *lane = link_next_lane(link, NULL); lane; lane = link_next_lane(link, lane))
+        if (lane->channel == CHANNEL_TCP && !lane->encrypted)
+            lane_break(lane, "it is to be encrypted");
+}
+
+void link_expect_answer(struct link *link)
+{
+    link->control->asked = true;
 }

@@ -5,6 +5,9 @@
  */
 #pragma once
 
+#include "daemon/peers/ticket.h"
+#include "daemon/rails/choice.h"
+#include "daemon/rails/nics.h"
 #include "daemon/remote/lane.h"
 #include "daemon/remote/ledger.h"
 
@@ -16,7 +19,8 @@ enum link_state {
 
 struct link_rail {
     bool paired;
-    uint8_t remote_rail;
+    uint8_t remote_rail; /* counted within its channel */
+    struct pace pace;
     struct lane lanes[PRIORITY_COUNT];
 };
 
@@ -34,8 +38,12 @@ struct link {
     bool fenced;            /* the peer owes a Drained, and gets no data connection until then */
     uint64_t restart_until; /* the peer has said that it stops, and to wait until then for its successor */
 
-    struct lane tcp[PRIORITY_COUNT];
-    struct link_rail *rails; /* node->rail_count of them, by our rail */
+    struct link_rail *rails; /* one for each of node->nics */
+    uint32_t peer_drained;   /* a bit for each of its RDMA rails, and from RAILS_MAX on for its TCP rails */
+    unsigned default_interface; /* the rail whose address the default route has, or 0 */
+    bool keeps_to_interfaces;   /* an operator has named them, so the default route is a last resort... */
+    bool awaits_interfaces;     /* ...and none while they are first being paired */
+    struct traffic traffic;
 
     struct ledger ledger;
     struct link_control *control; /* daemon/peers' own */
@@ -46,6 +54,10 @@ struct link {
  * and, with --listen, reads the key and listens. */
 int peers_open(struct node *node, struct failure *failure);
 void peers_close(struct node *node);
+
+/* For a reload. Reading needs no lock, and gives NULL to a daemon that has no peers. */
+int peers_read_keys(struct node *node, const char *path, struct keyring **ring, struct failure *failure);
+void peers_take_keys(struct node *node, const struct keyring *ring);
 
 /* Finds or makes the link, without connecting. Returns NULL when there are too many. Links that are down, and
  * whose ledger is unused, may be freed whenever the lock is dropped or another link is made. */
@@ -60,23 +72,19 @@ void link_send(struct link *link, const Peer__Message *message);
 void link_lane_down(struct lane *lane);
 /* Breaks every lane. */
 void link_break_lanes(struct link *link, const char *why);
+void link_break_plain_lanes(struct link *link);
+/* A message that is answered at once has been sent, so silence means that the control connection is dead. */
+void link_expect_answer(struct link *link);
 
-/* Binds a data connection to a session. The dialer sends one, and the acceptor answers with its own. It fits
- * rdma_cm's private data. */
-struct ticket {
-    uint64_t session;
-    uint64_t serial; /* rises, so that a ticket cannot be replayed; an answer repeats it */
-    uint8_t version, channel, priority, dialer_rail, acceptor_rail, is_answer;
-    uint8_t reserved[2];
-    uint8_t mac[16];
-};
-
-/* Fills in session, version and mac, and for a ticket that is no answer the serial. */
-void ticket_sign(struct link *link, struct ticket *ticket);
-/* Returns the lane that a dialer's ticket asks for, or NULL if it is forged, replayed, out of range, of no
- * session, or its link is fenced. */
-struct lane *ticket_admit(struct node *node, const struct ticket *ticket);
-bool ticket_answers(struct link *link, const struct ticket *answer, const struct ticket *sent);
+static inline void lane_count(const struct lane *lane, uint64_t sent, uint64_t received)
+{
+    struct traffic *of_rail = &lane->link->node->nics->at[lane->rail].traffic,
+                   *of_peer = &lane->link->traffic;
+    of_rail->sent += sent;
+    of_rail->received += received;
+    of_peer->sent += sent;
+    of_peer->received += received;
+}
 
 /* Dials HOST:PORT afresh and times a round trip. done is called once, on the control thread, never from
  * within; channels is what the two daemons have in common. It leaves any link to that peer undisturbed. */

@@ -14,7 +14,7 @@
 
 struct listener {
     struct lobby lobby;
-    struct event *sockets[ENDPOINTS_MAX];
+    struct event *sockets[ENDPOINTS_MAX + TCP_RAILS_MAX];
     unsigned count;
     struct event *resume;
 };
@@ -139,6 +139,25 @@ int listener_open(struct node *node, struct address *address, struct failure *fa
     listener_close(node);
     return failure_set(failure, CAUSE_INVALID, "cannot listen on %s: %s; %s", node->options.listen,
                        strerror(-status), remedy_for(status));
+}
+
+static bool covers(int fd, const union endpoint *endpoint)
+{
+    union endpoint own = endpoint_of_socket(fd), any = {.v6 = {.sin6_family = own.any.sa_family}};
+    int v6_only = 1;
+    getsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &v6_only, &(socklen_t){sizeof(v6_only)});
+    return endpoint_same_host(&own, endpoint) ||
+           (endpoint_same_host(&own, &any) && (own.any.sa_family == endpoint->any.sa_family || !v6_only));
+}
+
+int listener_cover(struct node *node, const union endpoint *endpoint)
+{
+    struct listener *listener = node->peers->listener;
+    for (unsigned i = 0; i < listener->count; i++)
+        if (covers(event_get_fd(listener->sockets[i]), endpoint))
+            return 0;
+    union endpoint own = *endpoint;
+    return interfaces_are_named(&node->options.rails) ? listen_on(listener, &own, false) : -EADDRNOTAVAIL;
 }
 
 void listener_close(struct node *node)

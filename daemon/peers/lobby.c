@@ -90,7 +90,8 @@ static bool answer_hello(struct visitor *visitor, const Peer__Hello *hello)
     struct link *link = NULL;
     Peer__Hello answer;
     hello_init(node, &answer);
-    if (!common_version(hello->oldest_version, hello->newest_version))
+    if (!common_version(hello->oldest_version, hello->newest_version) ||
+        !keyring_has(&node->peers->keys.ring, keys_used(line_tls(visitor->line))))
         answer.verdict = PEER__VERDICT__REFUSED;
     else if (hello->wanted.len > 0)
         answer.verdict = connect_judge(node, hello, &link);
@@ -165,9 +166,9 @@ static void open_lane(struct visitor *visitor)
     struct lane *lane = ticket->channel == CHANNEL_TCP ? ticket_admit(node, ticket) : NULL;
     if (lane) {
         ticket->is_answer = true;
-        ticket_sign(lane->link, ticket);
+        ticket_sign(lane, ticket);
         if (send_opening(visitor->fd, ticket, sizeof(*ticket)) == 0)
-            tcp_adopt(lane, take_fd(visitor));
+            lanes_adopt(lane, take_fd(visitor), ticket);
     }
     node_unlock(node);
     dismiss(visitor);

@@ -95,11 +95,12 @@ static int open_port(struct node *node, struct failure *failure)
         status = listener_open(node, &listen, failure);
     if (status != 0)
         return status;
+    interfaces_discover(node, &listen);
     if (advertise.port == 0)
         advertise.port = listen.port;
     address_format(&listen, node->listen);
     address_format(&advertise, node->advertise);
-    node->cluster = node->peers->keys.cluster;
+    node->cluster = node->peers->keys.ring.cluster;
     return 0;
 }
 
@@ -128,6 +129,36 @@ int peers_open(struct node *node, struct failure *failure)
     if (status < 0)
         peers_close(node);
     return status;
+}
+
+int peers_read_keys(struct node *node, const char *path, struct keyring **ring, struct failure *failure)
+{
+    *ring = NULL;
+    if (!node->peers->listener)
+        return 0;
+    struct keyring *read = OPENSSL_zalloc(sizeof(*read));
+    if (!read)
+        return failure_set(failure, CAUSE_NO_MEMORY, "%s", cause_text(CAUSE_NO_MEMORY));
+    int status = keyring_read(read, path, failure);
+    if (status == 0 && read->cluster != node->cluster)
+        status = failure_set(failure, CAUSE_INVALID,
+                             "the key file %s is another cluster's, in which no token would hold; change the "
+                             "key with 'gpurdmactl rekey', or restart the daemon",
+                             path);
+    if (status == 0)
+        *ring = read;
+    else
+        OPENSSL_clear_free(read, sizeof(*read));
+    return status;
+}
+
+void peers_take_keys(struct node *node, const struct keyring *ring)
+{
+    if (!ring)
+        return;
+    node->peers->keys.ring = *ring;
+    list_for_each (struct link, link, &node->links, in_node)
+        session_check_key(link);
 }
 
 static void close_link(struct link *link)

@@ -25,7 +25,7 @@ struct peers {
     struct list pings;
 };
 
-/* For how long a TCP lane has been without a connection. */
+/* For how long work of one priority has had no way. */
 struct outage {
     uint32_t generation;
     unsigned ticks;
@@ -50,15 +50,18 @@ struct link_control {
     bool outbox_failed;
     bool heard;
     unsigned silent_ticks;
+    bool asked; /* and nothing has come since */
+    unsigned unanswered_ticks;
 
     /* The session. */
     uint8_t key[KEY_BYTES];
     unsigned version;
     bool confirmed; /* the peer is known to have it too */
     uint64_t ticket_serial;
-    union endpoint endpoint;      /* where the dialer reached the peer */
-    struct lane_dial *lane_dials; /* the dialer's, by priority */
-    uint64_t breaks;              /* counts link_break_lanes */
+    union endpoint endpoint; /* where the dialer reached the advertised address */
+    struct tcp_pairing *tcp; /* lanes.c's own */
+    unsigned age_ticks;
+    uint64_t breaks; /* counts link_break_lanes */
     struct outage outages[PRIORITY_COUNT];
 };
 
@@ -102,15 +105,21 @@ bool link_awaits_restart(const struct link *link);
  */
 void session_take_line(struct link *link, struct line *line, const Peer__Hello *hello, bool resume,
                        bool dialer);
+/* A peer whose key has been dropped has to show another, and keeps its session if it can. */
+void session_check_key(struct link *link);
 void session_drop_line(struct link *link);
 /* Ends the session if there is one, leaves the link in the given state, and tells the ledger. */
 void session_end(struct link *link, enum link_state state, enum cause cause);
 struct link *session_find(struct node *node, uint64_t session);
 
-/* lanes.c: dials the TCP lanes. */
-int lanes_open(struct link *link);
+/* lanes.c: pairs the TCP rails, and dials their lanes. */
+int lanes_open(struct link *link, const Peer__Hello *hello, bool dialer);
 void lanes_close(struct link *link);
 void lanes_tend(struct link *link);
+/* On either side, with the acceptor's answer. Takes fd. */
+int lanes_adopt(struct lane *lane, int fd, const struct ticket *answer);
+/* The peer's interfaces that have been reached in this session. */
+void lanes_list_reached(const struct link *link, struct endpoints *endpoints);
 
 /* ticker.c */
 int ticker_open(struct node *node);
@@ -118,6 +127,8 @@ void ticker_start(struct node *node);
 
 /* listener.c. Opening fills in the port, if that is 0. */
 int listener_open(struct node *node, struct address *address, struct failure *failure);
+/* Sees to it that connections to the endpoint are accepted. */
+int listener_cover(struct node *node, const union endpoint *endpoint);
 void listener_close(struct node *node);
 
 /* ping.c */

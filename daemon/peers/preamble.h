@@ -6,7 +6,8 @@
 
 #include <string.h>
 
-#include "daemon/peers/link.h"
+#include "daemon/peers/ticket.h"
+#include "proto/wire.h"
 
 #define PREAMBLE_MAGIC "gpurdma"
 

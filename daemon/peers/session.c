@@ -22,7 +22,14 @@ void session_drop_line(struct link *link)
     line_close(control->line);
     control->line = NULL;
     buffer_free(&control->outbox);
-    control->outbox_failed = false;
+    control->outbox_failed = control->asked = false;
+}
+
+void session_check_key(struct link *link)
+{
+    const struct line *line = link->control->line;
+    if (line && !keyring_has(&link->node->peers->keys.ring, keys_used(line_tls(line))))
+        connect_again(link, "its key has been dropped");
 }
 
 void session_end(struct link *link, enum link_state state, enum cause cause)
@@ -35,8 +42,8 @@ void session_end(struct link *link, enum link_state state, enum cause cause)
         link->session = 0;
         OPENSSL_cleanse(control->key, sizeof(control->key));
         session_drop_line(link);
-        lanes_close(link);
         link_break_lanes(link, "the session ended");
+        lanes_close(link);
         verbs_link_end(link);
         link->fenced = link->probing = false;
     }
@@ -59,7 +66,7 @@ static int begin(struct link *link, const struct session_secret *secret, const P
                  bool dialer)
 {
     struct link_control *control = link->control;
-    if (dialer && lanes_open(link) < 0)
+    if (lanes_open(link, hello, dialer) < 0)
         return -ENOMEM;
     link->session = secret->id;
     HASH_ADD(in_sessions, link->node->peers->by_session, link.session, sizeof(link->session), control);
@@ -71,6 +78,7 @@ static int begin(struct link *link, const struct session_secret *secret, const P
     link->state = LINK_UP;
     link->dialer = control->confirmed = dialer;
     link->restart_until = 0;
+    link->peer_drained = control->age_ticks = 0;
     text_clean(link->address, sizeof(link->address), hello->address);
     memcpy(control->key, secret->key, sizeof(control->key));
     control->version = common_version(hello->oldest_version, hello->newest_version);
@@ -93,12 +101,26 @@ static void dispatch(struct link *link, const Peer__Message *message)
     }
 }
 
+/* Without the lock. */
+static void answer_heartbeat(struct line *line, const Peer__Heartbeat *heartbeat)
+{
+    Peer__Heartbeat answer = PEER__HEARTBEAT__INIT;
+    Peer__Message message = PEER__MESSAGE__INIT;
+    answer.is_answer = true;
+    message.body_case = PEER__MESSAGE__BODY_HEARTBEAT;
+    message.heartbeat = &answer;
+    if (!heartbeat->is_answer)
+        line_send(line, &message);
+}
+
 static void on_received(void *owner, const Peer__Message *message)
 {
     struct link *link = owner;
     struct node *node = link->node;
-    if (message->body_case == PEER__MESSAGE__BODY_HEARTBEAT)
+    if (message->body_case == PEER__MESSAGE__BODY_HEARTBEAT) {
+        answer_heartbeat(link->control->line, message->heartbeat);
         return;
+    }
     node_lock(node);
     dispatch(link, message);
     node_unlock(node);

@@ -8,13 +8,18 @@
 
 /* Until then, 'gpurdmactl peers' can say why a link is down. */
 #define DOWN_LINK_LIFETIME (600 * SECOND)
+#define QUIET_TICKS 3      /* after which the peer is asked whether it is there */
+#define UNANSWERED_TICKS 2 /* after which the control connection tries another interface */
+#define PAIRING_TICKS 2    /* for which work waits for the interfaces */
 
 static bool is_silent(struct link_control *control)
 {
     if (control->line && control->line->heard) {
         control->line->heard = false;
         control->heard = true;
+        control->asked = false;
     }
+    control->unanswered_ticks = control->asked ? control->unanswered_ticks + 1 : 0;
     control->silent_ticks = control->heard ? 0 : control->silent_ticks + 1;
     control->heard = false;
     return control->silent_ticks >= SILENT_TICKS_MAX;
@@ -24,9 +29,11 @@ static bool has_dead_lane(struct link *link)
 {
     bool dead = false;
     for (unsigned priority = 0; priority < PRIORITY_COUNT; priority++) {
-        const struct lane *lane = &link->tcp[priority];
+        const struct lane *lane = link_lane(link, CHANNEL_TCP, priority);
         struct outage *outage = &link->control->outages[priority];
-        bool stays_down = !lane->up && !link->fenced && lane->generation == outage->generation;
+        bool lacks_rdma = !link->probing && !link->ledger.peer_stopping && !link_networks(link);
+        bool stays_down =
+            !link->fenced && (lacks_rdma || (!lane->up && lane->generation == outage->generation));
         outage->ticks = stays_down ? outage->ticks + 1 : 0;
         outage->generation = lane->generation;
         dead |= outage->ticks >= TICKS_PER_TIMEOUT;
@@ -52,11 +59,25 @@ static void lose_to_silence(struct link *link)
     lose(link, what);
 }
 
-static void send_heartbeat(struct link *link)
+static void keep_in_touch(struct link *link)
 {
-    Peer__Heartbeat heartbeat = PEER__HEARTBEAT__INIT;
-    ledger_send(link, PEER__MESSAGE__BODY_HEARTBEAT, &heartbeat.base);
-    link->control->redial_delay = 0;
+    struct link_control *control = link->control;
+    control->redial_delay = 0;
+    if (control->unanswered_ticks >= UNANSWERED_TICKS && link_has_spare(link, CHANNEL_TCP)) {
+        connect_again(link, "it is silent");
+    } else if (control->silent_ticks >= QUIET_TICKS && !control->asked) {
+        Peer__Heartbeat heartbeat = PEER__HEARTBEAT__INIT;
+        ledger_send(link, PEER__MESSAGE__BODY_HEARTBEAT, &heartbeat.base);
+        link_expect_answer(link);
+    } else {
+        session_check_key(link);
+    }
+}
+
+static void lose_for_lack_of_lanes(struct link *link)
+{
+    lose(link, link->node->options.rails.tcp_fallback ? "its data connections do not come up"
+                                                      : "no rail reaches it, and tcp-fallback is off");
 }
 
 static void tick(struct link *link)
@@ -64,12 +85,16 @@ static void tick(struct link *link)
     /* Its requests are left to this daemon's successor. */
     if (link->state == LINK_CONNECTING && link->node->stopping)
         return;
+    if (link->awaits_interfaces && ++link->control->age_ticks >= PAIRING_TICKS) {
+        link->awaits_interfaces = false;
+        engine_changed(link->node);
+    }
     if (is_silent(link->control))
         lose_to_silence(link);
     else if (link->state == LINK_UP && has_dead_lane(link))
-        lose(link, "its data connections do not come up");
+        lose_for_lack_of_lanes(link);
     else if (link->control->line)
-        send_heartbeat(link);
+        keep_in_touch(link);
     else
         connect_tend(link);
 }

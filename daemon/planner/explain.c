@@ -2,6 +2,7 @@
 
 #include "daemon/control/json.h"
 #include "daemon/planner/planner.h"
+#include "daemon/planner/stripes.h"
 
 #define ALTERNATIVES_SHOWN 4
 
@@ -117,8 +118,10 @@ static void give_reasons(json_t *reasons, const struct plan_query *query, const 
     if (query->require || query->avoid)
         json_array_append_new(reasons, json_string("the copy's options require or avoid channels"));
     if (plan->middle == &tcp_channel && !(query->networks & CHANNEL_VERBS))
-        json_array_append_new(reasons,
-                              json_string("no RDMA rail is paired with the peer; see 'gpurdmactl devices'"));
+        json_array_append_new(
+            reasons,
+            json_string(
+                "no RDMA rail is paired with the peer, or all are drained; see 'gpurdmactl devices'"));
     if (plan_is_zero_copy(query, plan))
         json_array_append_new(reasons, json_string("TCP sends the requester's own pages without a copy"));
     give_side_reasons(reasons, query, plan, true);
@@ -170,6 +173,8 @@ static bool add_plans(json_t *explanation, const struct costs *costs, const stru
     json_object_set_new(explanation, "plan", plan);
     json_object_set_new(explanation, "alternatives", alternatives);
     give_reasons(json_object_get(explanation, "reasons"), query, &best->plan, count);
+    if (query->link)
+        stripes_explain(plan, json_object_get(explanation, "reasons"), &best->plan, query);
     return true;
 }
 

@@ -72,6 +72,10 @@ static void print_plan(FILE *out, const json_t *plan)
                 text_at(hop, "to"), json_is_true(json_object_get(hop, "on_peer")) ? " on the peer" : "",
                 number_at(hop, "chunk_us"));
     }
+    const json_t *rails = json_object_get(plan, "rails");
+    for (size_t i = 0; i < json_array_size(rails); i++)
+        fprintf(out, "\n" LABEL "%s (%s)", i ? "" : "rails", text_at(json_array_get(rails, i), "name"),
+                text_at(json_array_get(rails, i), "distance"));
     fprintf(out, "\n" LABEL, "chunks");
     print_size(out, "at most ", plan, "chunk_bytes");
     fprintf(out, ", %.0f in flight\n" LABEL, number_at(plan, "chunks_in_flight"), "estimate");

@@ -18,6 +18,7 @@ enum step {
     STEP_FORWARD,
     STEP_SYNC,
     STEP_WORD,
+    STEP_AWAIT_FENCE,
 };
 
 struct plan {
@@ -37,11 +38,17 @@ struct plan_query {
     uint64_t src_piece_bytes, dst_piece_bytes; /* extent_piece_bytes */
     bool own_source;                           /* so TCP may send it without a copy */
     bool dst_is_relay; /* the destination is a slot of the peer's pool, which memcpy stands for as `after` */
-    unsigned networks; /* the channels to the remote side's node */
+    const struct link *link; /* to the remote side, for an explanation only; or NULL */
+    unsigned networks;       /* the channels to the remote side's node */
     unsigned require, avoid;
     unsigned flags;       /* COPY_* */
     uint32_t chunk_bytes; /* the caller's wish, or 0 */
 };
+
+static inline bool plan_uses_bounce(const struct plan *plan)
+{
+    return plan->before == &staged_channel || plan->after == &staged_channel;
+}
 
 int planner_open(struct node *node);
 void planner_close(struct node *node);

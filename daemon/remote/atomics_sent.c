@@ -32,8 +32,11 @@ static bool *is_unsent(struct op *op)
 /* Any lane will do, since a repetition is recognised on all of them. */
 static bool find_lane(struct link *link, struct op *op)
 {
-    if (op->lane->channel == CHANNEL_VERBS && !link->rails[op->lane->rail].paired)
-        op->lane = &link->tcp[op->priority];
+    if (!op->lane->up) {
+        unsigned networks = link_networks(link);
+        bool falls_back = networks == CHANNEL_TCP || link->ledger.peer_stopping;
+        op->lane = link_lane(link, falls_back ? CHANNEL_TCP : op->lane->channel, op->priority);
+    }
     return op->lane->up;
 }
 

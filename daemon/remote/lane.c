@@ -5,6 +5,7 @@
 #include "daemon/memory/grant.h"
 #include "daemon/peers/link.h"
 #include "daemon/remote/atomics.h"
+#include "daemon/remote/fence.h"
 #include "daemon/remote/serve.h"
 
 #define QUICK_CALL_BYTES (4 * KIB)
@@ -175,6 +176,8 @@ void lane_finish(struct op *op, enum cause cause)
     id_table_remove(&lane->calls, op->call);
     list_remove(&op->in_lane);
     engine_got_answer(lane->link->node);
+    if (!cause && (op->kind == OP_WRITE || op->kind == OP_READ))
+        lane_count(lane, op->kind == OP_WRITE ? op->size : 0, op->kind == OP_READ ? op->size : 0);
     end_op(lane->link, op, cause);
     if (!list_empty(&lane->backlog))
         try_call(lane, container_of(lane->backlog.next, struct op, in_lane));
@@ -240,8 +243,10 @@ static void drop_connection(struct lane *lane)
 {
     struct link *link = lane->link;
     struct connection *connection = lane->connection;
-    if (lane->up)
+    if (lane->up) {
         lane->down_since = link->node->now;
+        fence_ask(lane);
+    }
     lane->connection = NULL;
     lane->up = false;
     lane->generation++;
@@ -270,7 +275,8 @@ void lane_attach(struct lane *lane, struct connection *connection)
 void lane_set_up(struct lane *lane)
 {
     lane->up = true;
-    lane->lost_writes = false;
+    lane->up_serial = lane->ticket_serial;
+    lane->unfenced = lane->lost_writes = false;
     engine_changed(lane->link->node);
 }
 
@@ -278,8 +284,8 @@ void lane_break(struct lane *lane, const char *why)
 {
     if (!lane->connection)
         return;
-    log_debug("%s: the %s %s connection ends: %s", lane->link->address, priority_name(lane->priority),
-              channel_name(lane->channel), why);
+    log_debug("%s: the %s connection on %s ends: %s", lane->link->address, priority_name(lane->priority),
+              lane->link->node->nics->at[lane->rail].name, why);
     drop_connection(lane);
     link_lane_down(lane);
 }

@@ -29,10 +29,13 @@ struct lane {
     uint8_t channel, rail, priority;
     struct connection *connection; /* or NULL */
     bool up;
-    uint32_t generation;    /* counts connections */
-    uint64_t down_since;    /* when it last stopped being up */
-    uint64_t ticket_serial; /* the latest accepted, see link.h */
-    bool lost_writes;       /* it broke with writes under way, and has not come up since */
+    uint32_t generation; /* counts connections */
+    uint64_t down_since; /* when it last stopped being up */
+    bool encrypted;
+    uint64_t ticket_serial; /* the latest that was signed or accepted, see link.h */
+    uint64_t up_serial;     /* that of the latest connection that came up */
+    bool unfenced;          /* that connection has ended here, and the peer may still be reading it */
+    bool lost_writes;       /* and it had transfers under way */
 
     struct list ops;     /* ours, on the connection */
     struct list backlog; /* ours, beyond WIRE_CALLS_MAX */
@@ -46,7 +49,8 @@ void lane_init(struct lane *lane, struct link *link, unsigned channel, unsigned 
 void lane_attach(struct lane *lane, struct connection *connection);
 /* Both sides have attached the connection, so its predecessor is fenced and work can go on. */
 void lane_set_up(struct lane *lane);
-/* Destroys the connection, if any; its ops end with CAUSE_RETRY. Then calls link_lane_down. */
+/* Destroys the connection, if any, and asks the peer to do the same; its ops end with CAUSE_RETRY. Then calls
+ * link_lane_down. */
 void lane_break(struct lane *lane, const char *why);
 
 /* For connections. lane_receive takes a whole frame, 8-byte aligned, of a length between the header's and

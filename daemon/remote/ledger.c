@@ -5,6 +5,7 @@
 #include "daemon/remote/attached.h"
 #include "daemon/remote/describe.h"
 #include "daemon/remote/destination.h"
+#include "daemon/remote/fence.h"
 #include "daemon/remote/holder.h"
 
 /* A message of the peer's that cannot be answered yet. */
@@ -29,32 +30,10 @@ void ledger_send(struct link *link, Peer__Message__BodyCase kind, ProtobufCMessa
 struct lane *link_next_lane(struct link *link, const struct lane *lane)
 {
     if (!lane)
-        return &link->tcp[0];
+        return &link->rails[0].lanes[0];
     if (lane->priority + 1 < PRIORITY_COUNT)
         return (struct lane *)lane + 1;
-    unsigned rail = lane->channel == CHANNEL_TCP ? 0 : lane->rail + 1U;
-    return rail < link->node->rail_count ? &link->rails[rail].lanes[0] : NULL;
-}
-
-static struct link_rail *first_paired_rail(struct link *link)
-{
-    for (unsigned rail = 0; rail < link->node->rail_count; rail++)
-        if (link->rails[rail].paired)
-            return &link->rails[rail];
-    return NULL;
-}
-
-unsigned link_networks(struct link *link)
-{
-    if (link->state != LINK_UP || link->probing || link->ledger.peer_stopping)
-        return 0;
-    return CHANNEL_TCP | (first_paired_rail(link) ? CHANNEL_VERBS : 0);
-}
-
-struct lane *link_lane(struct link *link, unsigned channel, unsigned priority)
-{
-    struct link_rail *rail = channel == CHANNEL_VERBS ? first_paired_rail(link) : NULL;
-    return rail ? &rail->lanes[priority] : &link->tcp[priority];
+    return lane->rail + 1U < link->node->nics->count ? &link->rails[lane->rail + 1].lanes[0] : NULL;
 }
 
 bool ledger_has_lost_work(struct link *link)
@@ -209,6 +188,15 @@ bool ledger_receive(struct link *link, const Peer__Message *message)
     case PEER__MESSAGE__BODY_DRAINED:
         holder_drained(link, message->drained);
         return true;
+    case PEER__MESSAGE__BODY_FENCE:
+        fence_serve(link, message->fence);
+        return true;
+    case PEER__MESSAGE__BODY_FENCED:
+        fence_answered(link, message->fenced);
+        return true;
+    case PEER__MESSAGE__BODY_DRAINING:
+        link_hear_drained(link, message->draining);
+        return true;
     case PEER__MESSAGE__BODY_STOPPING:
         return receive_stopping(link, message->stopping);
     case PEER__MESSAGE__BODY_SETTLED:
@@ -252,6 +240,8 @@ void ledger_cut_off(struct link *link)
 void ledger_connected(struct link *link)
 {
     names_link_connected(link);
+    link_tell_drained(link);
+    fences_ask_again(link);
     holders_ask_again(link);
     attached_ask_again(link);
     if (link->node->stopping)
@@ -266,7 +256,7 @@ void ledger_end(struct link *link, enum cause cause)
         free_question(question);
     ledger->peer_stopping = ledger->settled = false;
     for (struct lane *lane = link_next_lane(link, NULL); lane; lane = link_next_lane(link, lane))
-        lane->lost_writes = false;
+        lane->unfenced = lane->lost_writes = false;
     holders_end(link);
     proxy_end(link);
     names_link_ended(link);

@@ -44,7 +44,8 @@ void ledger_send(struct link *link, Peer__Message__BodyCase kind, ProtobufCMessa
 bool ledger_has_lost_work(struct link *link);
 /* The channels on which new work can begin, or 0 if it has to wait. */
 unsigned link_networks(struct link *link);
-/* The lane of one of those. */
+/* The best lane of one of those, which stays the same until a rail dies, returns or is drained. It is down
+ * only if all are. */
 struct lane *link_lane(struct link *link, unsigned channel, unsigned priority);
 /* Walks the link's lanes, from NULL to NULL. */
 struct lane *link_next_lane(struct link *link, const struct lane *lane);

@@ -3,6 +3,7 @@
 
 #include "daemon/peers/keys.h"
 #include "daemon/peers/preamble.h"
+#include "proto/peer.pb-c.h"
 #include "tests/support/daemon.h"
 
 /* Addresses at which connections are refused, are never answered, or all get the same bytes. */

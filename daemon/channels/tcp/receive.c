@@ -4,11 +4,13 @@
 #include <limits.h>
 #include <sys/socket.h>
 
+#include "daemon/base/log.h"
 #include "daemon/channels/tcp/stream.h"
 #include "daemon/remote/serve.h"
 
 #define INPUT_BYTES (64 * KIB)
 #define READ_AHEAD_BYTES (4 * KIB) /* between large payloads */
+#define SEALED_INPUT_BYTES (256 * KIB)
 #define DIRECT_MIN (16 * KIB)
 
 static const char *const broken_protocol = "the peer broke the protocol";
@@ -30,6 +32,10 @@ static void end_payload(struct tcp_stream *stream)
     struct tcp_receiver *receiver = &stream->receiver;
     if (receiver->base)
         stream->node->counters.tcp_bytes_received += receiver->frame->size;
+    if (receiver->base && !receiver->op)
+        lane_count(stream->connection.lane, 0, receiver->frame->size);
+    if (receiver->frame->size >= CARRIED_BYTES_MIN)
+        stream->loaded_at = stream->node->now;
     pass_leave(&receiver->pass);
     if (receiver->op)
         lane_finish(receiver->op, CAUSE_NONE);
@@ -54,6 +60,9 @@ static bool take_frame(struct tcp_stream *stream, const struct frame *frame)
         expect_payload(receiver, receiver->refusal ? NULL : &place, frame->size, frame->flags & FRAME_PACK,
                        frame->flags & FRAME_STREAMING);
         return true;
+    case FRAME_PING:
+        tcp_pulse_hear(stream, frame);
+        return true;
     case FRAME_READ:
         return frame->length >= sizeof(*call) && tcp_serve_read(stream, call);
     case FRAME_DATA:
@@ -70,6 +79,16 @@ static bool take_frame(struct tcp_stream *stream, const struct frame *frame)
     }
 }
 
+/* Returns false if the stream has been destroyed. */
+static bool scatter(struct tcp_stream *stream, uint64_t bytes)
+{
+    struct tcp_receiver *receiver = &stream->receiver;
+    struct carrier *carrier = bytes >= DIRECT_MIN ? carrier_step_out(stream) : NULL;
+    cursor_scatter(receiver->base, &receiver->cursor, buffer_front(&receiver->input), bytes,
+                   receiver->streaming);
+    return carrier_step_in(carrier);
+}
+
 static bool take_buffered(struct tcp_stream *stream)
 {
     struct tcp_receiver *receiver = &stream->receiver;
@@ -77,9 +96,8 @@ static bool take_buffered(struct tcp_stream *stream)
     while (buffer_size(input)) {
         if (receiver->left) {
             uint64_t bytes = MIN(receiver->left, buffer_size(input));
-            if (receiver->base)
-                cursor_scatter(receiver->base, &receiver->cursor, buffer_front(input), bytes,
-                               receiver->streaming);
+            if (receiver->base && !scatter(stream, bytes))
+                return false;
             buffer_consume(input, bytes);
             if (!(receiver->left -= bytes))
                 end_payload(stream);
@@ -93,6 +111,8 @@ static bool take_buffered(struct tcp_stream *stream)
             return false;
         if (buffer_size(input) < header.length)
             break;
+        if (!receiver->frame && !(receiver->frame = malloc(FRAME_LENGTH_MAX)))
+            return false;
         memcpy(receiver->frame, buffer_front(input), header.length);
         buffer_consume(input, header.length);
         if (!take_frame(stream, receiver->frame))
@@ -101,7 +121,33 @@ static bool take_buffered(struct tcp_stream *stream)
     return true;
 }
 
-/* Both return what recv does, and set *asked. */
+/* These return what recv does, and set *asked. After a failure the stream may be destroyed. */
+static ssize_t read_sealed(struct tcp_stream *stream, uint64_t *asked)
+{
+    struct tcp_receiver *receiver = &stream->receiver;
+    *asked = MIN(tcp_turn_bytes(stream), SEALED_INPUT_BYTES);
+    uint8_t *room = buffer_reserve(&receiver->cipher.wire, *asked);
+    if (!room)
+        return -1;
+    struct carrier *carrier = carrier_step_out(stream);
+    ssize_t got = recv(stream->watch.fd, room, *asked, MSG_DONTWAIT);
+    receiver->cipher.wire.tail += (size_t)MAX(got, 0);
+    size_t before = buffer_size(&receiver->input);
+    int status = got > 0 ? cipher_unseal(&receiver->cipher, &receiver->input) : 0;
+    if (!carrier_step_in(carrier))
+        return -1;
+    if (status == -EBADMSG) {
+        stream->node->counters.tcp_forgeries++;
+        log_warning("%s: encrypted data was altered on its way, and is sent again; check the network",
+                    stream->connection.lane->link->address);
+    }
+    /* The caller counts what came on the wire, and a PING takes off only its own length. */
+    if (got > 0)
+        stream->pulse.traffic += buffer_size(&receiver->input) - before - (size_t)got;
+    errno = status ? -status : errno;
+    return status ? -1 : got;
+}
+
 static ssize_t read_into_buffer(struct tcp_stream *stream, uint64_t *asked)
 {
     struct tcp_receiver *receiver = &stream->receiver;
@@ -109,7 +155,10 @@ static ssize_t read_into_buffer(struct tcp_stream *stream, uint64_t *asked)
     uint8_t *room = buffer_reserve(&receiver->input, *asked);
     if (!room)
         return -1;
+    struct carrier *carrier = carrier_step_out(stream);
     ssize_t got = recv(stream->watch.fd, room, *asked, MSG_DONTWAIT);
+    if (!carrier_step_in(carrier))
+        return -1;
     if (got > 0)
         receiver->input.tail += (size_t)got;
     return got;
@@ -127,8 +176,11 @@ static ssize_t read_into_place(struct tcp_stream *stream, uint64_t *asked)
         iovecs[count++] = (struct iovec){ahead, READ_AHEAD_BYTES};
     *asked = payload + (ahead ? READ_AHEAD_BYTES : 0);
 
+    struct carrier *carrier = carrier_step_out(stream);
     ssize_t got = recvmsg(stream->watch.fd, &(struct msghdr){.msg_iov = iovecs, .msg_iovlen = (size_t)count},
                           MSG_DONTWAIT);
+    if (!carrier_step_in(carrier))
+        return -1;
     if (got <= 0)
         return got;
     uint64_t placed = MIN((uint64_t)got, payload);
@@ -142,18 +194,29 @@ static ssize_t read_into_place(struct tcp_stream *stream, uint64_t *asked)
     return got;
 }
 
+static ssize_t read_next(struct tcp_stream *stream, uint64_t *asked)
+{
+    const struct tcp_receiver *receiver = &stream->receiver;
+    if (receiver->cipher.context)
+        return read_sealed(stream, asked);
+    return receiver->left && !receiver->packed ? read_into_place(stream, asked)
+                                               : read_into_buffer(stream, asked);
+}
+
 const char *tcp_receive(struct tcp_stream *stream)
 {
-    struct tcp_receiver *receiver = &stream->receiver;
     for (uint64_t total = 0; total < tcp_turn_bytes(stream);) {
+        if (stream->receiver.left >= CARRIED_BYTES_MIN && !stream->carrier && carrier_take(stream))
+            break;
         uint64_t asked;
-        bool direct = receiver->left && !receiver->packed;
-        ssize_t got = direct ? read_into_place(stream, &asked) : read_into_buffer(stream, &asked);
+        ssize_t got = read_next(stream, &asked);
         if (got == 0)
             return "the peer closed it";
         if (got < 0)
             return errno == EAGAIN || errno == EINTR ? NULL : strerror(errno);
         stream->heard_at = stream->node->now;
+        stream->pulse.heard = true;
+        tcp_note_traffic(stream, (uint64_t)got);
         if (!take_buffered(stream))
             return broken_protocol;
         if ((uint64_t)got < asked)
@@ -163,9 +226,21 @@ const char *tcp_receive(struct tcp_stream *stream)
     return NULL;
 }
 
+void tcp_receiver_rest(struct tcp_stream *stream)
+{
+    struct tcp_receiver *receiver = &stream->receiver;
+    if (receiver->left || buffer_size(&receiver->input) || buffer_size(&receiver->cipher.wire))
+        return;
+    buffer_free(&receiver->input);
+    buffer_free(&receiver->cipher.wire);
+    free(receiver->frame);
+    receiver->frame = NULL;
+}
+
 void tcp_receiver_free(struct tcp_stream *stream)
 {
     pass_leave(&stream->receiver.pass);
     buffer_free(&stream->receiver.input);
+    cipher_close(&stream->receiver.cipher);
     free(stream->receiver.frame);
 }

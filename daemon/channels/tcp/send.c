@@ -1,10 +1,6 @@
-/* Sending: frames and small payloads collect in a buffer, large payloads stay where they are, and the end of
- * the turn writes them all with as few system calls as it can. */
-#include <errno.h>
+/* Queuing what is to be sent: frames and small payloads collect in a buffer, and large payloads stay where
+ * they are. */
 #include <fcntl.h>
-#include <limits.h>
-#include <sys/epoll.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "daemon/channels/tcp/stream.h"
@@ -12,7 +8,6 @@
 
 #define COPY_INTO_BUFFER_MAX (16 * KIB)
 #define BUFFERED_MAX MIB
-#define PACK_BYTES (128 * KIB)
 #define SPLICE_MIN (64 * KIB)
 #define SPLICE_PIECE_MIN (4 * KIB)
 #define PIPE_BYTES MIB
@@ -34,8 +29,8 @@ static uint8_t *reserve(struct tcp_stream *stream, size_t size)
 {
     uint8_t *room = buffer_reserve(&stream->sender.frames, size);
     stream->sender.out_of_memory |= !room;
-    stream->sender.spoke = true;
-    engine_defer(stream->node, &stream->sender.flushing);
+    tcp_note_traffic(stream, size);
+    tcp_flush_soon(stream);
     return room;
 }
 
@@ -67,7 +62,6 @@ static bool open_pipe(struct tcp_sender *sender)
 {
     if (sender->pipe[0] < 0 && pipe2(sender->pipe, O_CLOEXEC | O_NONBLOCK) == 0)
         sender->pipe_capacity = (size_t)MAX(fcntl(sender->pipe[1], F_SETPIPE_SZ, (int)PIPE_BYTES), 0);
-    sender->spliced = true;
     /* Past the user's allowance of pipe pages, a pipe is too small to pay. */
     return sender->pipe[0] >= 0 && sender->pipe_capacity >= PIPE_BYTES;
 }
@@ -83,10 +77,18 @@ static void close_pipe(struct tcp_sender *sender)
 
 void tcp_close_idle_pipe(struct tcp_stream *stream)
 {
+    if (list_empty(&stream->sender.bodies) && !stream->carrier)
+        close_pipe(&stream->sender);
+}
+
+void tcp_sender_rest(struct tcp_stream *stream)
+{
     struct tcp_sender *sender = &stream->sender;
-    if (!sender->spliced && !sender->piped && list_empty(&sender->bodies))
-        close_pipe(sender);
-    sender->spliced = false;
+    tcp_close_idle_pipe(stream);
+    if (!buffer_size(&sender->frames))
+        buffer_free(&sender->frames);
+    if (!buffer_size(&sender->cipher.wire))
+        buffer_free(&sender->cipher.wire);
 }
 
 /* A socket keeps spliced pages until the receiver has read them, so only a requester's own are lent to it. */
@@ -97,7 +99,9 @@ static void queue_body(struct tcp_stream *stream, struct body *body, const struc
     body->after = sender->frames_sent + buffer_size(&sender->frames);
     body->base = place->region->base;
     cursor_start(&body->cursor, place->extent, size);
-    if (!pack && may_lend && size >= SPLICE_MIN &&
+    if (size >= CARRIED_BYTES_MIN)
+        stream->loaded_at = stream->node->now;
+    if (!pack && may_lend && !sender->cipher.context && size >= SPLICE_MIN &&
         extent_piece_bytes(place->extent, size) >= SPLICE_PIECE_MIN && open_pipe(sender))
         body->way = BODY_SPLICED;
     else
@@ -140,6 +144,7 @@ bool tcp_serve_read(struct tcp_stream *stream, const struct frame_target *call)
     tcp_send_frame(&stream->connection,
                    &(struct frame){FRAME_DATA, .length = sizeof(struct frame), call->frame.call, size});
     stream->node->counters.tcp_bytes_sent += size;
+    lane_count(lane, size, 0);
     if (copy_if_small(stream, &place, size)) {
         pass_leave(&pass);
         return true;
@@ -161,7 +166,7 @@ bool tcp_serve_read(struct tcp_stream *stream, const struct frame_target *call)
     return true;
 }
 
-static void end_body(struct tcp_sender *sender, struct body *body)
+void tcp_end_body(struct tcp_sender *sender, struct body *body)
 {
     list_remove(&body->link);
     if (!body->is_reply)
@@ -172,145 +177,11 @@ static void end_body(struct tcp_sender *sender, struct body *body)
     free(reply);
 }
 
-/* One sendmsg's worth. */
-struct gathered {
-    struct iovec iovecs[IOV_MAX];
-    int count;
-    uint64_t bytes, packed_bytes, limit;
-    bool before_splice;
-    uint8_t packed[PACK_BYTES];
-};
-
-static void gather_frames(struct gathered *out, const struct tcp_sender *sender, uint64_t from, uint64_t to)
-{
-    if (from == to)
-        return;
-    out->iovecs[out->count++] =
-        (struct iovec){buffer_front(&sender->frames) + (from - sender->frames_sent), to - from};
-    out->bytes += to - from;
-}
-
-/* Returns whether all of it fitted, with room for the frames after it. */
-static bool gather_body(struct gathered *out, const struct body *body)
-{
-    struct cursor cursor = body->cursor;
-    uint64_t bytes = MIN(cursor.left, out->limit);
-    if (body->way == BODY_PACKED) {
-        bytes = MIN(bytes, PACK_BYTES - out->packed_bytes);
-        cursor_gather(out->packed + out->packed_bytes, body->base, &cursor, bytes);
-        out->iovecs[out->count++] = (struct iovec){out->packed + out->packed_bytes, bytes};
-        out->packed_bytes += bytes;
-    } else {
-        out->count +=
-            tcp_fill_iovecs(out->iovecs + out->count, IOV_MAX - out->count, body->base, &cursor, &bytes);
-    }
-    out->bytes += bytes;
-    return bytes == body->cursor.left && out->count < IOV_MAX - 1 && out->bytes < out->limit;
-}
-
-static void gather(struct gathered *out, const struct tcp_sender *sender)
-{
-    out->count = 0;
-    out->bytes = out->packed_bytes = 0;
-    out->before_splice = false;
-    uint64_t position = sender->frames_sent;
-    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a list's links are never NULL
-    list_for_each (struct body, body, &sender->bodies, link) {
-        gather_frames(out, sender, position, body->after);
-        position = body->after;
-        if ((out->before_splice = body->way == BODY_SPLICED) || !gather_body(out, body))
-            return;
-    }
-    gather_frames(out, sender, position, sender->frames_sent + buffer_size(&sender->frames));
-}
-
-static void consume(struct tcp_sender *sender, uint64_t bytes)
-{
-    while (bytes) {
-        struct body *body = list_first(&sender->bodies, struct body, link);
-        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a body leaves the list before it is freed
-        uint64_t step = MIN(bytes, body ? body->after - sender->frames_sent : bytes);
-        if (step || !body) {
-            buffer_consume(&sender->frames, step);
-            sender->frames_sent += step;
-        } else {
-            step = MIN(bytes, body->cursor.left);
-            cursor_skip(&body->cursor, step);
-            if (!body->cursor.left)
-                end_body(sender, body);
-        }
-        bytes -= step;
-    }
-}
-
-/* These return the bytes that the socket took, or -1 with errno set. */
-static ssize_t write_gathered(struct tcp_stream *stream)
-{
-    struct gathered out;
-    out.limit = tcp_turn_bytes(stream);
-    gather(&out, &stream->sender);
-    struct msghdr message = {.msg_iov = out.iovecs, .msg_iovlen = (size_t)out.count};
-    int flags = MSG_DONTWAIT | MSG_NOSIGNAL | (out.before_splice ? MSG_MORE : 0);
-    ssize_t sent = out.count == 1 ? send(stream->watch.fd, out.iovecs[0].iov_base, out.bytes, flags)
-                                  : sendmsg(stream->watch.fd, &message, flags);
-    if (sent > 0)
-        consume(&stream->sender, (uint64_t)sent);
-    return sent;
-}
-
-static ssize_t splice_body(struct tcp_stream *stream, struct body *body)
-{
-    struct tcp_sender *sender = &stream->sender;
-    if (!sender->piped) {
-        struct iovec iovecs[IOV_MAX];
-        struct cursor cursor = body->cursor;
-        uint64_t bytes = MIN(cursor.left, sender->pipe_capacity);
-        int count = tcp_fill_iovecs(iovecs, IOV_MAX, body->base, &cursor, &bytes);
-        ssize_t lent = vmsplice(sender->pipe[1], iovecs, (size_t)count, SPLICE_F_NONBLOCK);
-        if (lent <= 0) { /* a sandbox may forbid it */
-            body->way = BODY_WRITTEN;
-            return 0;
-        }
-        sender->piped = (size_t)lent;
-    }
-    ssize_t sent = splice(sender->pipe[0], NULL, stream->watch.fd, NULL,
-                          MIN(sender->piped, tcp_turn_bytes(stream)), SPLICE_F_NONBLOCK);
-    if (sent > 0) {
-        sender->piped -= (size_t)sent;
-        stream->node->counters.tcp_zero_copy_bytes += (uint64_t)sent;
-        consume(sender, (uint64_t)sent);
-    }
-    return sent;
-}
-
-static bool has_output(const struct tcp_sender *sender)
-{
-    return buffer_size(&sender->frames) || !list_empty(&sender->bodies);
-}
-
 static void flush(struct task *task)
 {
     struct tcp_stream *stream = container_of(task, struct tcp_stream, sender.flushing);
-    struct tcp_sender *sender = &stream->sender;
-    if (sender->out_of_memory) {
-        lane_break(stream->connection.lane, "out of memory");
-        return;
-    }
-    for (uint64_t total = 0; !sender->blocked && has_output(sender);) {
-        struct body *body = list_first(&sender->bodies, struct body, link);
-        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a body leaves the list before it is freed
-        bool splicing = body && body->way == BODY_SPLICED && body->after == sender->frames_sent;
-        ssize_t sent = splicing ? splice_body(stream, body) : write_gathered(stream);
-        if (sent < 0 && errno != EAGAIN && errno != EINTR) {
-            lane_break(stream->connection.lane, strerror(errno));
-            return;
-        }
-        /* After a turn's share, too, the rest waits for the socket's event, so that others get their turn. */
-        if (sent < 0 || ((total += (uint64_t)sent) >= tcp_turn_bytes(stream) && has_output(sender))) {
-            sender->blocked = true;
-            engine_watch(stream->node, &stream->watch, EPOLLIN | EPOLLOUT);
-        }
-    }
+    if (stream->loaded_at != stream->node->now || !carrier_take(stream))
+        tcp_flush(stream);
 }
 
 void tcp_sender_init(struct tcp_stream *stream)
@@ -325,8 +196,9 @@ void tcp_sender_free(struct tcp_stream *stream)
 {
     struct tcp_sender *sender = &stream->sender;
     list_for_each (struct body, body, &sender->bodies, link)
-        end_body(sender, body);
+        tcp_end_body(sender, body);
     task_cancel(&sender->flushing);
     close_pipe(sender);
+    cipher_close(&sender->cipher);
     buffer_free(&sender->frames);
 }

@@ -22,17 +22,31 @@ int tcp_fill_iovecs(struct iovec *iovecs, int capacity, const uint8_t *base, str
     return count;
 }
 
+void tcp_set_blocked(struct tcp_stream *stream, bool blocked)
+{
+    stream->sender.blocked = blocked;
+    if (stream->carrier)
+        carrier_watch(stream);
+    else
+        engine_watch(stream->node, &stream->watch, tcp_wanted_events(stream));
+}
+
+void tcp_break(struct tcp_stream *stream, const char *why)
+{
+    if (!stream->destroyed)
+        lane_break(stream->connection.lane, why);
+}
+
 static void handle_events(struct watch *watch, uint32_t events)
 {
     struct tcp_stream *stream = container_of(watch, struct tcp_stream, watch);
     if (events & EPOLLOUT && stream->sender.blocked) {
-        stream->sender.blocked = false;
-        engine_watch(stream->node, watch, EPOLLIN);
-        engine_defer(stream->node, &stream->sender.flushing);
+        tcp_set_blocked(stream, false);
+        tcp_flush_soon(stream);
     }
     const char *problem = events & ~(uint32_t)EPOLLOUT ? tcp_receive(stream) : NULL;
     if (problem)
-        lane_break(stream->connection.lane, problem);
+        tcp_break(stream, problem);
 }
 
 static bool look_for_input(struct watch *watch)
@@ -41,40 +55,30 @@ static bool look_for_input(struct watch *watch)
     const char *problem = tcp_receive(stream);
     bool heard = problem || stream->heard_at == stream->node->now;
     if (problem)
-        lane_break(stream->connection.lane, problem);
+        tcp_break(stream, problem);
     return heard;
 }
 
-static void beat(struct timer *timer)
+static void free_parts(struct tcp_stream *stream)
 {
-    struct tcp_stream *stream = container_of(timer, struct tcp_stream, heartbeat);
-    struct node *node = stream->node;
-    uint64_t silence_limit = node->options.peer_timeout / 10 * 8;
-    /* It may be this process that was stopped, so look before blaming the peer. */
-    const char *problem = node->now - stream->heard_at > silence_limit ? tcp_receive(stream) : NULL;
-    if (problem || node->now - stream->heard_at > silence_limit) {
-        lane_break(stream->connection.lane, problem ? problem : "the peer is silent");
-        return;
-    }
-    if (!stream->sender.spoke)
-        tcp_send_frame(&stream->connection, &(struct frame){FRAME_PING, .length = sizeof(struct frame)});
-    stream->sender.spoke = false;
-    tcp_close_idle_pipe(stream);
-    timer_set(node, timer, node->now + node->options.peer_timeout / 10);
+    tcp_sender_free(stream);
+    tcp_receiver_free(stream);
 }
 
 static void destroy(struct connection *connection)
 {
     struct tcp_stream *stream = container_of(connection, struct tcp_stream, connection);
+    bool ours_to_free = !stream->carrier || carrier_let_go(stream);
+    stream->destroyed = true;
     engine_unwatch(stream->node, &stream->watch);
-    timer_clear(stream->node, &stream->heartbeat);
+    timer_clear(stream->node, &stream->pulse.timer);
     /* Disconnecting resets at once and drops what is queued, which may be a client's own pages. Closing would
      * not while a child that is about to exec shares the descriptor. */
     (void)connect(stream->watch.fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
     close(stream->watch.fd);
-    tcp_sender_free(stream);
-    tcp_receiver_free(stream);
-    free(stream);
+    free_parts(stream);
+    if (ours_to_free)
+        free(stream);
 }
 
 static const struct connection_ops tcp_ops = {tcp_send_frame, tcp_start, destroy};
@@ -101,33 +105,51 @@ static void tune_for_loopback(int fd)
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
-int tcp_adopt(struct lane *lane, int fd)
+static void keep_alive(int fd, uint64_t peer_timeout)
 {
-    struct node *node = lane->link->node;
-    struct tcp_stream *stream = calloc(1, sizeof(*stream));
-    if (stream) {
-        stream->watch = (struct watch){fd, handle_events, look_for_input};
-        stream->receiver.frame = malloc(FRAME_LENGTH_MAX);
-    }
-    if (!stream || !stream->receiver.frame || engine_watch(node, &stream->watch, EPOLLIN) < 0) {
-        free(stream ? stream->receiver.frame : NULL);
-        free(stream);
+    int seconds = (int)(peer_timeout / SECOND) + 1;
+    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){2 * seconds}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){seconds / 3 + 1}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &(int){3}, sizeof(int));
+}
+
+static struct tcp_stream *stream_new(struct node *node, int fd, const struct tcp_keys *keys)
+{
+    struct tcp_stream *stream = malloc(sizeof(*stream));
+    if (!stream)
+        return NULL;
+    *stream = (struct tcp_stream){
+        .connection.ops = &tcp_ops, .node = node, .watch = {fd, handle_events, look_for_input}};
+    list_init(&stream->in_carrier);
+    list_init(&stream->in_flushes);
+    tcp_pulse_init(stream);
+    tcp_sender_init(stream);
+    if ((!keys || (cipher_open(&stream->sender.cipher, keys->sending, true) &&
+                   cipher_open(&stream->receiver.cipher, keys->receiving, false))) &&
+        engine_watch(node, &stream->watch, EPOLLIN) == 0)
+        return stream;
+    free_parts(stream);
+    free(stream);
+    return NULL;
+}
+
+int tcp_adopt(struct lane *lane, int fd, const struct tcp_keys *keys)
+{
+    struct tcp_stream *stream = stream_new(lane->link->node, fd, keys);
+    if (!stream) {
         close(fd);
         /* The peer may have been told already that the old connection is gone. */
         lane_break(lane, "out of memory");
         return -ENOMEM;
     }
-    stream->connection.ops = &tcp_ops;
-    stream->node = node;
-    stream->heard_at = node->now;
-    stream->heartbeat.fire = beat;
-    timer_set(node, &stream->heartbeat, node->now + node->options.peer_timeout / 10);
-    tcp_sender_init(stream);
+    keep_alive(fd, stream->node->options.peer_timeout);
     tune_for_loopback(fd);
     /* The bands of the usual queueing disciplines: bulk, best effort, interactive. */
     static const int bands[PRIORITY_COUNT] = {2, 0, 6};
     setsockopt(fd, SOL_SOCKET, SO_PRIORITY, &bands[lane->priority], sizeof(int));
     lane_attach(lane, &stream->connection);
+    lane->encrypted = keys;
     lane_set_up(lane);
     return 0;
 }

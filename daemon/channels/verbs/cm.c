@@ -61,7 +61,7 @@ static bool prepare(struct verbs_connection *connection)
     bool wanted = !connection->destroyed;
     if (wanted) {
         connection->qp = queues->qp;
-        ticket_sign(connection->base.lane->link, &ours->ticket);
+        ticket_sign(connection->base.lane, &ours->ticket);
     }
     node_unlock(connection->node);
     return wanted;
@@ -79,16 +79,28 @@ static struct rdma_conn_param parameters(const struct verbs_connection *connecti
                                     .retry_count = RETRIES};
 }
 
-static void resolve_address(struct task *task)
+static void resolve_address(struct verbs_connection *connection)
 {
-    struct verbs_connection *connection = container_of(task, struct verbs_connection, dial);
     struct node *node = connection->node;
-    node_unlock(node);
     if (rdma_create_id(node->verbs->cm, &connection->id, connection, RDMA_PS_TCP))
         fail_call(connection, "rdma_create_id");
+    else if (rail_set_traffic_class(node, connection->id))
+        fail_call(connection, "rdma_set_option");
     else if (rdma_resolve_addr(connection->id, &connection->source.any, &connection->target.any,
                                RESOLVE_TIMEOUT_MS))
         fail_call(connection, "rdma_resolve_addr");
+}
+
+static void begin_dial(struct task *task)
+{
+    struct verbs_connection *connection = container_of(task, struct verbs_connection, dial);
+    struct node *node = connection->node;
+    struct rdma_cm_id *scout = connection->id;
+    connection->id = NULL;
+    node_unlock(node);
+    if (scout)
+        rdma_destroy_id(scout);
+    resolve_address(connection);
     node_lock(node);
 }
 
@@ -105,7 +117,7 @@ void connection_dial(struct lane *lane, unsigned remote_rail, const union endpoi
     connection->source = *source;
     endpoint_set_port(&connection->source, 0);
     connection->target = *target;
-    task_init(&connection->dial, resolve_address);
+    task_init(&connection->dial, begin_dial);
     control_post(connection->node, &connection->dial);
 }
 
@@ -113,12 +125,51 @@ static void address_resolved(struct verbs_connection *connection)
 {
     if (rail_of(connection->node, connection->id) != connection->ours.ticket.dialer_rail)
         fail(connection, "the route leaves by another rail");
-    else if (rdma_resolve_route(connection->id, RESOLVE_TIMEOUT_MS))
-        fail_call(connection, "rdma_resolve_route");
+    else if (connection->path.flags ? rdma_set_option(connection->id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH,
+                                                      &connection->path, sizeof(connection->path))
+                                    : rdma_resolve_route(connection->id, RESOLVE_TIMEOUT_MS))
+        fail_call(connection, "resolving the route");
+}
+
+static struct ibv_path_data path_with_level(const struct ibv_sa_path_rec *found, unsigned level)
+{
+    const unsigned exactly = 2 << 6;
+    return (struct ibv_path_data){
+        .flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL,
+        .path = {.dgid = found->dgid,
+                 .sgid = found->sgid,
+                 .dlid = found->dlid,
+                 .slid = found->slid,
+                 .flowlabel_hoplimit = htonl(ntohl(found->flow_label) << 8 | found->hop_limit),
+                 .tclass = found->traffic_class,
+                 .reversible_numpath = IBV_PATH_RECORD_REVERSIBLE | 1,
+                 .pkey = found->pkey,
+                 .qosclass_sl = htons(level),
+                 .mtu = exactly | found->mtu,
+                 .rate = exactly | found->rate,
+                 .packetlifetime = exactly | found->packet_life_time}};
+}
+
+/* A resolved route cannot be changed, so another id is given a changed copy of it. */
+static bool dial_again_for_level(struct verbs_connection *connection)
+{
+    struct node *node = connection->node;
+    const struct rdma_route *route = &connection->id->route;
+    unsigned level = (unsigned)node->options.rails.service_level;
+    if (!level || connection->path.flags || route->num_paths < 1 || route->path_rec->sl == level)
+        return false;
+    connection->path = path_with_level(route->path_rec, level);
+    node_lock(node);
+    if (!connection->destroyed)
+        control_post(node, &connection->dial);
+    node_unlock(node);
+    return true;
 }
 
 static void route_resolved(struct verbs_connection *connection)
 {
+    if (dial_again_for_level(connection))
+        return;
     struct rdma_conn_param offer = parameters(connection, READ_DEPTH_MAX, READ_DEPTH_MAX);
     if (prepare(connection) && rdma_connect(connection->id, &offer))
         fail_call(connection, "rdma_connect");

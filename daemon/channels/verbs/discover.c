@@ -118,12 +118,24 @@ static void rail_add_listener(struct rail *rail, struct rdma_cm_id *id)
     rail->description.n_addresses = rail->address_count;
 }
 
+static bool is_chosen(const struct node *node, struct ibv_device *device)
+{
+    return patterns_choose(&node->options.rails.rdma_devices, ibv_get_device_name(device));
+}
+
+int rail_set_traffic_class(const struct node *node, struct rdma_cm_id *id)
+{
+    uint8_t class = (uint8_t)node->options.rails.traffic_class;
+    return class ? rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &class, sizeof(class)) : 0;
+}
+
 /* Returns whether a rail has taken the id. */
 static bool listen_at(struct node *node, struct rdma_cm_id *id, struct sockaddr *address)
 {
-    if (rdma_bind_addr(id, address) || !id->verbs || !has_reliable_connections(id->verbs->device))
+    if (rdma_bind_addr(id, address) || !id->verbs || !has_reliable_connections(id->verbs->device) ||
+        !is_chosen(node, id->verbs->device))
         return false;
-    if (rdma_listen(id, LISTEN_BACKLOG)) {
+    if (rail_set_traffic_class(node, id) || rdma_listen(id, LISTEN_BACKLOG)) {
         rails_note(node->verbs, "%s cannot listen: %s", ibv_get_device_name(id->verbs->device),
                    strerror(errno));
         return false;
@@ -136,14 +148,6 @@ static bool listen_at(struct node *node, struct rdma_cm_id *id, struct sockaddr 
     return true;
 }
 
-static bool is_routable(const struct sockaddr *address)
-{
-    if (address && address->sa_family == AF_INET)
-        return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 16 != (169 << 8 | 254);
-    return address && address->sa_family == AF_INET6 &&
-           !IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)address)->sin6_addr);
-}
-
 static void listen_everywhere(struct node *node)
 {
     struct ifaddrs *interfaces;
@@ -153,7 +157,7 @@ static void listen_everywhere(struct node *node)
     }
     for (struct ifaddrs *interface = interfaces; interface; interface = interface->ifa_next) {
         struct rdma_cm_id *id;
-        if (!is_routable(interface->ifa_addr))
+        if (!endpoint_is_routable(interface->ifa_addr))
             continue;
         if (rdma_create_id(node->verbs->cm, &id, NULL, RDMA_PS_TCP))
             rails_note(node->verbs, "rdma_cm gives no identifier: %s", strerror(errno));
@@ -194,7 +198,10 @@ static void use_devices(struct node *node, struct ibv_device **devices)
     }
     listen_everywhere(node);
     for (; *devices; devices++)
-        explain_if_unused(verbs, *devices);
+        if (is_chosen(node, *devices))
+            explain_if_unused(verbs, *devices);
+    if (!node->rail_count && !verbs->note[0])
+        rails_note(verbs, "rdma-devices chooses none of this node's RDMA devices; see 'ibv_devices'");
 }
 
 void rails_discover(struct node *node)

@@ -57,6 +57,8 @@ static inline const char *device_name(const struct device *device)
 
 /* Returns the rail's number, or -1. Needs no lock. */
 int rail_of(const struct node *node, const struct rdma_cm_id *id);
+/* Before the id listens, or resolves its route. Needs no lock. */
+int rail_set_traffic_class(const struct node *node, struct rdma_cm_id *id);
 /* Fills in the devices and rails, or the note. */
 void rails_discover(struct node *node);
 void rails_note(struct verbs *verbs, const char *format, ...) __attribute__((format(printf, 2, 3)));

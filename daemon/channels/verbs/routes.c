@@ -11,13 +11,9 @@ void routes_init(struct routes *routes, const Peer__Hello *hello)
         const Peer__Rail *told = hello->rails[i];
         struct remote_rail *remote = &routes->remotes[i];
         remote->transport = told->transport;
-        for (size_t j = 0; j < MIN(told->n_addresses, RAIL_ADDRESSES_MAX); j++) {
-            struct address address;
-            struct endpoints found;
-            if (address_parse(told->addresses[j], &address) == 0 &&
-                address_resolve(&address, true, &found) == 0)
-                remote->addresses[remote->address_count++] = found.at[0];
-        }
+        for (size_t j = 0; j < MIN(told->n_addresses, RAIL_ADDRESSES_MAX); j++)
+            remote->address_count +=
+                endpoint_parse(told->addresses[j], &remote->addresses[remote->address_count]);
     }
 }
 
@@ -50,15 +46,8 @@ void routes_forget_tries(struct routes *routes)
 /* Higher the fewer bits follow the common prefix, which compares across families; 0 if these differ. */
 static int closeness(const union endpoint *a, const union endpoint *b)
 {
-    if (a->any.sa_family != b->any.sa_family)
-        return 0;
-    bool four = a->any.sa_family == AF_INET;
-    const uint8_t *ours = four ? (const uint8_t *)&a->v4.sin_addr : a->v6.sin6_addr.s6_addr;
-    const uint8_t *theirs = four ? (const uint8_t *)&b->v4.sin_addr : b->v6.sin6_addr.s6_addr;
-    int bits = four ? 32 : 128, common = 0;
-    while (common < bits && !((ours[common / 8] ^ theirs[common / 8]) & (0x80 >> common % 8)))
-        common++;
-    return 129 - (bits - common);
+    int common = endpoint_common_bits(a, b);
+    return common < 0 ? 0 : 129 - (endpoint_bits(a) - common);
 }
 
 /* Looks for a route between the two rails that beats score. */

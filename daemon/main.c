@@ -71,10 +71,11 @@ static int open_node(struct node *node, struct failure *failure)
         open_part(files_open(node), "the file channel", failure) ||
         open_part(memcpy_open(node), "memcpy", failure) || control_open(node, failure) ||
         open_part(agent_open(node), "the GPU channel", failure) ||
-        open_part(verbs_open(node), "the verbs channel", failure) || peers_open(node, failure) ||
+        open_part(verbs_open(node), "the verbs channel", failure) ||
+        open_part(nics_open(node), "the rails", failure) || peers_open(node, failure) ||
         pairs_open(node, failure))
         return -1;
-    return open_part(engine_start(node), "the engine's thread", failure);
+    return open_part(engine_start(node), "the engine's thread", failure) ?: nics_start(node, failure);
 }
 
 static void close_node(struct node *node)
@@ -87,6 +88,7 @@ static void close_node(struct node *node)
     pairs_close(node);
     peers_close(node);
     mailbox_drain(node);
+    nics_close(node);
     verbs_close(node);
     agent_close(node);
     mailbox_drain(node);

@@ -27,7 +27,7 @@
     X(verbs_posts) X(verbs_work_requests) X(verbs_inline) X(verbs_flushes) \
     X(memcpy_bytes) X(gpu_bytes) X(library_bytes) X(file_bytes) \
     X(file_direct_bytes) X(file_syncs) X(gpu_kernels) X(agent_retries) X(relayed_bytes) \
-    X(device_entries) \
+    X(device_entries) X(tcp_forgeries) \
     X(relay_bypasses) X(plans_searched)
 /* clang-format on */
 
@@ -74,6 +74,7 @@ struct node {
     struct peers *peers;
     struct pairs *pairs;
     struct verbs *verbs;
+    struct nics *nics;
     struct agent *agent;
     struct planner *planner;
     struct files *files;

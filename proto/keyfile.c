@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <libgen.h>
+#include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +14,9 @@
 
 #define NAME "gpurdma-key-"
 #define LABEL NAME "1"
+#define NEXT_LABEL "gpurdma-next-1"
+#define CLUSTER_LABEL "gpurdma-cluster-1"
+#define CLUSTER_DIGITS 16
 #define KEY_DIGITS ((size_t)2 * KEYFILE_KEY_BYTES)
 #define FILE_BYTES_MAX 16384
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
@@ -71,32 +76,67 @@ static unsigned hex_value(char digit)
     return digit <= '9' ? digit - '0' : (digit | 0x20) - 'a' + 10;
 }
 
-static int parse(char *text, const char *path, uint8_t key[KEYFILE_KEY_BYTES], struct failure *failure)
+/* Returns the digits, if so many are all that follows the label. */
+static const char *digits_after(const char *line, const char *label, size_t count)
 {
-    if (starts_with(text, BYTE_ORDER_MARK))
-        text += strlen(BYTE_ORDER_MARK);
-    const char *line = next_line(&text);
-    if (!line)
-        return malformed(path, "holds no key", failure);
+    const char *digits = line + strlen(label) + strspn(line + strlen(label), SPACE);
+    bool exact =
+        strspn(digits, "0123456789abcdefABCDEF") == count && !digits[count + strspn(digits + count, SPACE)];
+    return exact ? digits : NULL;
+}
+
+static int parse_cluster(const char *line, const char *path, struct keyfile *file, struct failure *failure)
+{
+    const char *digits = digits_after(line, CLUSTER_LABEL, CLUSTER_DIGITS);
+    if (file->cluster || !digits || !(file->cluster = strtoull(digits, NULL, 16)))
+        return malformed(path, "needs one line of '" CLUSTER_LABEL "' and 16 hex digits", failure);
+    return 0;
+}
+
+static int parse_key(const char *line, const char *path, struct keyfile *file, struct failure *failure)
+{
     long version = starts_with(line, NAME) ? strtol(line + strlen(NAME), NULL, 10) : 0;
     if (version > 1)
         return failure_set(failure, CAUSE_VERSION,
                            "the key file %s has format version %ld, from a later release; upgrade gpurdma",
                            path, version);
-    if (!starts_with(line, LABEL) || !strspn(line + strlen(LABEL), SPACE))
-        return malformed(path, "does not begin with '" LABEL " '", failure);
-    const char *digits = line + strlen(LABEL) + strspn(line + strlen(LABEL), SPACE);
-    if (strspn(digits, "0123456789abcdefABCDEF") != KEY_DIGITS ||
-        digits[KEY_DIGITS + strspn(digits + KEY_DIGITS, SPACE)])
+    file->has_next = file->count && starts_with(line, NEXT_LABEL);
+    const char *label = file->has_next ? NEXT_LABEL : LABEL;
+    if (!starts_with(line, label) || !strspn(line + strlen(label), SPACE))
+        return malformed(path,
+                         file->count ? "has more lines that are no keys" : "does not begin with '" LABEL " '",
+                         failure);
+    const char *digits = digits_after(line, label, KEY_DIGITS);
+    if (!digits)
         return malformed(path, "does not have exactly 64 hex digits after '" LABEL "'", failure);
-    if (next_line(&text))
-        return malformed(path, "has more lines after its key", failure);
+    if (file->count == KEYFILE_KEYS_MAX)
+        return malformed(path, "has too many keys", failure);
     for (size_t i = 0; i < KEYFILE_KEY_BYTES; i++)
-        key[i] = hex_value(digits[2 * i]) << 4 | hex_value(digits[2 * i + 1]);
+        file->keys[file->count][i] = hex_value(digits[2 * i]) << 4 | hex_value(digits[2 * i + 1]);
+    file->count++;
     return 0;
 }
 
-int keyfile_read(const char *path, uint8_t key[KEYFILE_KEY_BYTES], struct failure *failure)
+static int parse(char *text, const char *path, struct keyfile *file, struct failure *failure)
+{
+    if (starts_with(text, BYTE_ORDER_MARK))
+        text += strlen(BYTE_ORDER_MARK);
+    for (const char *line; (line = next_line(&text));) {
+        int error = (starts_with(line, CLUSTER_LABEL) ? parse_cluster : parse_key)(line, path, file, failure);
+        if (error)
+            return error;
+    }
+    if (!file->count)
+        return malformed(path, "holds no key", failure);
+    if (file->count > 1 && !file->cluster)
+        return failure_set(failure, CAUSE_INVALID,
+                           "the key file %s has more lines after its key, and none that names the cluster; "
+                           "remove them, and add a key with 'gpurdmactl rekey add FILE'",
+                           path);
+    return 0;
+}
+
+int keyfile_load(const char *path, struct keyfile *file, struct failure *failure)
 {
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK); /* a FIFO must not block */
     if (fd < 0)
@@ -104,20 +144,32 @@ int keyfile_read(const char *path, uint8_t key[KEYFILE_KEY_BYTES], struct failur
     char text[FILE_BYTES_MAX + 1] = "";
     int error = read_text(fd, path, text, failure);
     close(fd);
-    if (!error)
-        error = parse(text, path, key, failure);
+    struct keyfile parsed = {0};
+    if (!error && !(error = parse(text, path, &parsed, failure)))
+        *file = parsed;
     explicit_bzero(text, sizeof(text));
+    explicit_bzero(&parsed, sizeof(parsed));
     return error;
 }
 
-static int write_key(int fd, const uint8_t key[KEYFILE_KEY_BYTES])
+int keyfile_read(const char *path, uint8_t key[KEYFILE_KEY_BYTES], struct failure *failure)
+{
+    struct keyfile file;
+    int error = keyfile_load(path, &file, failure);
+    if (!error)
+        memcpy(key, file.keys[0], KEYFILE_KEY_BYTES);
+    explicit_bzero(&file, sizeof(file));
+    return error;
+}
+
+static bool print_key(int fd, const char *label, const uint8_t key[KEYFILE_KEY_BYTES])
 {
     char digits[KEY_DIGITS + 1];
     for (size_t i = 0; i < KEYFILE_KEY_BYTES; i++)
         snprintf(digits + 2 * i, 3, "%02x", key[i]);
-    bool failed = fchmod(fd, 0600) || dprintf(fd, LABEL " %s\n", digits) < 0 || fsync(fd);
+    bool printed = dprintf(fd, "%s %s\n", label, digits) > 0;
     explicit_bzero(digits, sizeof(digits));
-    return failed ? -errno : 0;
+    return printed;
 }
 
 /* Makes the new name outlast a crash, where the folder can be opened. */
@@ -143,7 +195,7 @@ int keyfile_write(const char *path, const uint8_t key[KEYFILE_KEY_BYTES], struct
         return failure_set(failure, CAUSE_INVALID,
                            "cannot create %s: %s; name a file in a folder that you may write", path,
                            strerror(errno));
-    int error = write_key(fd, key);
+    int error = fchmod(fd, 0600) || !print_key(fd, LABEL, key) || fsync(fd) ? -errno : 0;
     close(fd);
     if (error) {
         unlink(path);
@@ -151,5 +203,34 @@ int keyfile_write(const char *path, const uint8_t key[KEYFILE_KEY_BYTES], struct
                            path, strerror(-error));
     }
     sync_folder(path);
+    return 0;
+}
+
+static bool fill_draft(int fd, const struct stat *old, const struct keyfile *file)
+{
+    bool filled = fchown(fd, old->st_uid, old->st_gid) == 0 && fchmod(fd, old->st_mode & ACCESSPERMS) == 0;
+    for (unsigned i = 0; filled && i < file->count; i++)
+        filled = print_key(fd, file->has_next && i == file->count - 1 ? NEXT_LABEL : LABEL, file->keys[i]);
+    return filled && dprintf(fd, CLUSTER_LABEL " %016" PRIx64 "\n", file->cluster) > 0 && fsync(fd) == 0;
+}
+
+int keyfile_replace(const char *path, const struct keyfile *file, struct failure *failure)
+{
+    char real[PATH_MAX], draft[PATH_MAX + 8];
+    struct stat old;
+    if (!realpath(path, real) || stat(real, &old))
+        return cannot_read(path, failure);
+    snprintf(draft, sizeof(draft), "%s.XXXXXX", real);
+    int fd = mkostemp(draft, O_CLOEXEC);
+    int error = fd >= 0 && fill_draft(fd, &old, file) && rename(draft, real) == 0 ? 0 : errno;
+    if (fd >= 0)
+        close(fd);
+    if (fd >= 0 && error)
+        unlink(draft);
+    if (error)
+        return failure_set(failure, CAUSE_INVALID,
+                           "cannot replace %s: %s; run this as its owner or root, with room in its folder",
+                           path, strerror(error));
+    sync_folder(real);
     return 0;
 }

@@ -1,4 +1,4 @@
 all: $(BUILD)/bin/gpurdmactl
 
 $(BUILD)/bin/gpurdmactl: $(call objects,$(wildcard client-lib/ctl/*.c)) $(PROTO_LIB) $(LIBGPURDMA)
-	$(call link,$(LINK_GPURDMA) -ljansson -lprotobuf-c -lm)
+	$(call link,$(LINK_GPURDMA) -ljansson -lcrypto -lprotobuf-c -lm)

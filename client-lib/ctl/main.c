@@ -37,6 +37,7 @@ static const struct verb {
      "copy between files and tokens"},
     {"ping", verb_ping, "HOST:PORT", OPTION_COUNT, "a round trip from this node's daemon to another"},
     {"keygen", verb_keygen, "FILE", 0, "write a new cluster key, mode 0600"},
+    {"rekey", verb_rekey, "STEP FILE", 0, "change the cluster key without a pause: add, then use, then drop"},
     {"bench", verb_bench, "[TOKEN]", OPTION_SERVE | OPTION_GPU | OPTION_SIZE | MEASURING_OPTIONS,
      "measure copies with the token's region, which is overwritten, or within this node"},
 };

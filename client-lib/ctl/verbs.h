@@ -11,6 +11,7 @@ int verb_peers(const struct options *options, struct failure *failure);
 int verb_devices(const struct options *options, struct failure *failure);
 int verb_trace(const struct options *options, struct failure *failure);
 int verb_ping(const struct options *options, struct failure *failure);
+int verb_rekey(const struct options *options, struct failure *failure);
 int verb_keygen(const struct options *options, struct failure *failure);
 int verb_bench(const struct options *options, struct failure *failure);
 int verb_cp(const struct options *options, struct failure *failure);

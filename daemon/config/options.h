@@ -3,6 +3,7 @@
 
 #include "daemon/config/settings.h"
 #include "daemon/planner/costs.h"
+#include "daemon/rails/settings.h"
 
 /* Only the control thread changes them, with the lock. */
 struct options {
@@ -22,6 +23,7 @@ struct options {
     uint64_t agent_idle; /* ns, or 0 */
     struct named_sections tenants;
 
+    struct rail_options rails;
     struct costs costs;
 
     int argc; /* a reload reads the command line again */

@@ -44,8 +44,9 @@ static enum cause complete_query(struct explaining *explaining)
     query->own_source = explaining->src.handle->own;
     if (query->src->remote == query->dst->remote)
         return CAUSE_NONE;
-    query->networks =
-        link_networks((query->src->remote ? explaining->src : explaining->dst).handle->grant->link);
+    struct link *link = (query->src->remote ? explaining->src : explaining->dst).handle->grant->link;
+    query->link = link;
+    query->networks = link_networks(link);
     return query->networks ? CAUSE_NONE : CAUSE_RETRY;
 }
 

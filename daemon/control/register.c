@@ -180,8 +180,11 @@ static int reach_memory(struct registration *registration, const struct entry *e
         if (region_map(region, fd, spec->shared_offset, failure) < 0)
             return -1;
         region_prefault(region);
+        region->home = home_of_memory(region->base);
         return verbs_pin(region, failure);
     }
+    if (spec->export)
+        region->home = home_of_gpu(spec->export->uuid.data, spec->export->uuid.len);
     struct failure refusal;
     if (spec->gpu && !region->node->rail_count)
         add_reason(region, "no direct way: ", "the daemon uses no RDMA device (see 'gpurdmactl devices')");

@@ -119,13 +119,12 @@ static json_t *describe_lanes(struct link *link)
 {
     json_t *rows = json_array();
     for (struct lane *lane = link_next_lane(link, NULL); lane; lane = link_next_lane(link, lane)) {
-        bool verbs = lane->channel == CHANNEL_VERBS;
-        if (link->state != LINK_UP || (verbs && !link->rails[lane->rail].paired))
+        if (link->state != LINK_UP || !link->rails[lane->rail].paired)
             continue;
-        json_array_append_new(
-            rows, json_pack("{ss so ss ss}", "channel", channel_name(lane->channel), "rail",
-                            json_text_or_null(verbs ? verbs_rails(link->node)[lane->rail]->name : NULL),
-                            "priority", priority_name(lane->priority), "state", lane->up ? "up" : "down"));
+        json_array_append_new(rows,
+                              json_pack("{ss so ss ss}", "channel", channel_name(lane->channel), "rail",
+                                        json_string(link->node->nics->at[lane->rail].name), "priority",
+                                        priority_name(lane->priority), "state", lane->up ? "up" : "down"));
     }
     return rows;
 }

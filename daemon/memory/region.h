@@ -4,6 +4,7 @@
 
 #include "daemon/memory/gate.h"
 #include "daemon/node.h"
+#include "daemon/rails/locality.h"
 #include "proto/layout/layout.h"
 
 struct key {
@@ -33,6 +34,8 @@ struct region {
     uint32_t chunk_count; /* descriptors that the GPU channel may keep for it */
     uint8_t misalignment; /* its address modulo 8 */
     char *why;            /* or NULL */
+
+    struct home home;
 
     /* The shared way: the region starts fd_offset bytes into the memfd, and is mapped at base. */
     uint8_t *base;

@@ -135,16 +135,20 @@ static void end_turn(struct task *task)
     }
 }
 
+static const char silence[] = "the rail is silent";
+
 /* Returns why the connection is given up, or NULL. */
 static const char *check_pulse(struct verbs_connection *connection)
 {
     struct node *node = connection->node;
     struct send_queue *send = &connection->send;
-    uint64_t timeout = node->options.peer_timeout;
     if (!connection->may_post)
         return node->now >= connection->created + connect_patience(node) ? "connecting timed out" : NULL;
     if (send->posted != send->freed)
-        return node->now >= send->progress_at + timeout / 10 * 8 ? "the rail is silent" : NULL;
+        return node->now >= send->progress_at + lane_patience(connection->base.lane) ? silence : NULL;
+    /* One lane watches over an idle rail. */
+    if (connection->base.lane->priority != PRIORITY_NORMAL)
+        return NULL;
     send->wants_heartbeat = true;
     engine_defer(node, &connection->turn_end);
     return NULL;
@@ -165,7 +169,9 @@ static void on_pulse(struct timer *timer)
     /* This daemon may be the one that has stood still. */
     completions_drain(connection);
     const char *why = connection->destroyed ? NULL : check_pulse(connection);
-    if (why)
+    if (why == silence)
+        lane_give_up(connection->base.lane);
+    else if (why)
         connection_break(connection, why, NULL);
 }
 

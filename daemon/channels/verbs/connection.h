@@ -55,6 +55,7 @@ struct verbs_connection {
     struct rdma_cm_id *id;
     struct queues queues;
     union endpoint source, target;
+    struct ibv_path_data path; /* with the service level of the settings, once it has flags */
     struct greeting ours, theirs;
 
     struct ibv_qp *qp; /* set before it can reach the peer, and NULL again once it is stopped */

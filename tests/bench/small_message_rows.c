@@ -59,8 +59,8 @@ static void ping_pong(const struct party *party, uint64_t count, bool begins)
 
 static void stream(const struct party *party, uint64_t count, bool sends)
 {
-    static uint64_t words[WINDOW];
-    static gpurdma_request requests[WINDOW];
+    uint64_t words[WINDOW];
+    gpurdma_request requests[WINDOW];
     for (uint64_t i = 0; i < count + WINDOW; i++) {
         uint64_t *word = &words[i % WINDOW];
         gpurdma_request *request = &requests[i % WINDOW];
@@ -163,7 +163,7 @@ static double measure_writes(const struct series *series)
 static const struct small_work local_ping_pong = {
     {"tag_lat", 8, 500000, 1, MICROSECONDS}, .one_node = true, .count = 500000};
 static const struct small_work remote_stream = {
-    {"tag_bw", 8, 50000, 32, MILLION_PER_SECOND}, .stream = true, .count = 3000000};
+    {"tag_bw", 8, 50000, 32, MILLION_PER_SECOND}, .stream = true, .count = 2000000};
 static const struct small_work remote_ping_pong = {{"tag_lat", 8, 10000, 1, MICROSECONDS}, .count = 10000};
 static const struct small_work verbs_ping_pong = {.verbs = true, .count = 300};
 

@@ -1,5 +1,6 @@
 /* CUDA's keywords and gpu-agent/kernels/device.cuh, for a host compiler. One host thread runs a block, step
- * by step: each_thread runs all threads of the block in a shuffled order before it returns. */
+ * by step: each_thread runs all threads of the block in a shuffled order before it returns. With
+ * THREADED_KERNELS, each thread runs by itself instead. */
 #pragma once
 
 #include <string.h>
@@ -23,8 +24,12 @@ struct alignas(16) uint4 {
     uint32_t x, y, z, w;
 };
 
+#ifdef THREADED_KERNELS
+#include "tests/device/threaded_cuda.cuh"
+#else
 static thread_local block *running;
 static thread_local bool barrier_is_due;
+#endif
 
 static inline char *reach(uint64_t address, size_t size, bool write)
 {
@@ -46,6 +51,35 @@ template <typename T> static inline void store(uint64_t address, T value)
 {
     memcpy(reach(address, sizeof(T), true), &value, sizeof(T));
 }
+
+#ifdef THREADED_KERNELS
+
+static inline void *emulated_pointer(uint64_t address, size_t size)
+{
+    return reach(address, size, true);
+}
+
+template <auto kernel, typename = decltype(kernel)> struct entry;
+template <auto kernel, typename... Parameters> struct entry<kernel, void (*)(Parameters...)> {
+    template <size_t... I> static void call(void *const *parameters, std::index_sequence<I...>)
+    {
+        kernel(parameter<Parameters>::read(parameters[I])...);
+    }
+
+    static void run_block(block *block, void *const *parameters)
+    {
+        threads_run(
+            block, [](void *const *given) { call(given, std::index_sequence_for<Parameters...>()); },
+            parameters);
+    }
+
+    static constexpr host_kernel describe(const char *name, uint32_t threads_max)
+    {
+        return {name, run_block, threads_max, {sizeof(Parameters)...}, true};
+    }
+};
+
+#else
 
 static inline void __syncthreads()
 {
@@ -80,8 +114,10 @@ template <auto kernel, typename... Parameters> struct entry<kernel, void (*)(Par
 
     static constexpr host_kernel describe(const char *name, uint32_t threads_max)
     {
-        return {name, run_block, threads_max, {sizeof(Parameters)...}};
+        return {name, run_block, threads_max, {sizeof(Parameters)...}, false};
     }
 };
+
+#endif
 
 #define HOST_KERNEL(name, threads_max) entry<name>::describe(#name, threads_max)

@@ -13,6 +13,7 @@
 #define PARAMETER_ALIGNMENT 16
 #define SHARED_BYTES_MAX (48 * KIB)
 #define RUNNERS 2
+#define RESIDENT_BLOCKS 128           /* of a threaded kernel */
 #define SHUFFLING_PRIME 2147483659ULL /* above any count of blocks that would ever end */
 
 struct launch {
@@ -33,7 +34,6 @@ struct launch {
 
 struct runner {
     struct block block;
-    struct launch *launch;
     jmp_buf fault;
 };
 
@@ -65,17 +65,47 @@ static void list_windows(struct launch *launch)
         if (access)
             launch->windows[launch->window_count++] =
                 (struct window){range->at.start, range->at.end - range->at.start, range->view,
-                                access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+                                access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+                                range->kind == RANGE_ALIAS || range->kind == RANGE_HOST_ALLOC};
     }
+}
+
+static void report(struct block *block, CUresult error, const char *why)
+{
+    if (!__atomic_exchange_n(&block->launch->fault, error, __ATOMIC_RELAXED))
+        violation("in block %u,%u of %s, %s", block->index.x, block->index.y, block->launch->kernel->name,
+                  why);
 }
 
 static _Noreturn void fault(struct block *block, CUresult error, const char *why)
 {
-    struct runner *runner = container_of(block, struct runner, block);
-    if (!__atomic_exchange_n(&runner->launch->fault, error, __ATOMIC_RELAXED))
-        violation("in block %u,%u of %s, %s", block->index.x, block->index.y, runner->launch->kernel->name,
-                  why);
-    longjmp(runner->fault, 1);
+    report(block, error, why);
+    block->leave(block);
+    abort();
+}
+
+static void leave_runner(struct block *block)
+{
+    longjmp(container_of(block, struct runner, block)->fault, 1);
+}
+
+void block_report(struct block *block, const char *why)
+{
+    report(block, CUDA_ERROR_LAUNCH_FAILED, why);
+}
+
+bool block_is_doomed(const struct block *block)
+{
+    return __atomic_load_n(&block->launch->fault, __ATOMIC_RELAXED);
+}
+
+void block_check_atomic(struct block *block, const void *word)
+{
+    for (size_t i = 0; i < block->launch->window_count; i++) {
+        const struct window *window = &block->launch->windows[i];
+        if (window->on_host && (uintptr_t)word - (uintptr_t)window->view < window->size)
+            block_fault(block, "an atomic operation is on host memory, where it is not atomic for the CPU");
+    }
 }
 
 void block_fault(struct block *block, const char *why)
@@ -92,7 +122,7 @@ static int compare_to_window(const void *key, const void *element)
 
 void block_find_window(struct block *block, uint64_t address, size_t size, bool write)
 {
-    const struct launch *launch = container_of(block, struct runner, block)->launch;
+    const struct launch *launch = block->launch;
     const struct window *window =
         bsearch(&address, launch->windows, launch->window_count, sizeof *window, compare_to_window);
     bool aligned = address % size == 0;
@@ -109,7 +139,7 @@ void block_find_window(struct block *block, uint64_t address, size_t size, bool 
 
 static void run_blocks(struct runner *runner)
 {
-    struct launch *launch = runner->launch;
+    struct launch *launch = runner->block.launch;
     struct dimensions grid = launch->grid;
     uint64_t turn;
     while ((turn = __atomic_fetch_add(&launch->blocks_taken, 1, __ATOMIC_RELAXED)) < launch->block_count) {
@@ -124,7 +154,8 @@ static void run_blocks(struct runner *runner)
 static void *start_runner(void *argument)
 {
     struct launch *launch = argument;
-    struct runner runner = {.block = {.size = launch->block, .grid = launch->grid}, .launch = launch};
+    struct runner runner = {
+        .block = {.size = launch->block, .grid = launch->grid, .launch = launch, .leave = leave_runner}};
     if (!setjmp(runner.fault))
         run_blocks(&runner);
     return NULL;
@@ -132,9 +163,9 @@ static void *start_runner(void *argument)
 
 static void run_grid(struct launch *launch)
 {
-    pthread_t helpers[RUNNERS - 1];
-    size_t count = 0;
-    while (count + 1 < MIN(RUNNERS, launch->block_count) &&
+    pthread_t helpers[RESIDENT_BLOCKS - 1];
+    size_t count = 0, runners = launch->kernel->threaded ? RESIDENT_BLOCKS : RUNNERS;
+    while (count + 1 < MIN(runners, launch->block_count) &&
            !pthread_create(&helpers[count], NULL, start_runner, launch))
         count++;
     start_runner(launch);
@@ -179,8 +210,10 @@ static bool take_parameters(struct launch *launch, void **parameters)
 static bool is_within_limits(const struct launch *launch)
 {
     struct dimensions grid = launch->grid, block = launch->block;
+    uint64_t threads = (uint64_t)block.x * block.y * block.z;
     return launch->block_count && grid.x <= INT32_MAX && grid.y <= UINT16_MAX && grid.z <= UINT16_MAX &&
-           block.x && block.x <= launch->kernel->threads_max && block.y == 1 && block.z == 1;
+           threads && threads <= launch->kernel->threads_max &&
+           (launch->kernel->threaded || threads == block.x);
 }
 
 CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,

@@ -110,10 +110,12 @@ static bool has_kernel(CUmodule module, const char *name)
 
 static const struct host_kernel *find_host_kernel(const char *name)
 {
-    for (const struct host_kernel *kernel = host_kernels; kernel->name; kernel++)
-        if (strcmp(kernel->name, name) == 0)
-            return kernel;
-    die("the kernel %s is not in tests/cuda/host_kernels.cu", name);
+    const struct host_kernel *tables[] = {host_kernels, threaded_kernels};
+    for (size_t i = 0; i < ARRAY_SIZE(tables); i++)
+        for (const struct host_kernel *kernel = tables[i]; kernel->name; kernel++)
+            if (strcmp(kernel->name, name) == 0)
+                return kernel;
+    die("the kernel %s is not in tests/cuda/host_kernels.cu or tests/device/threaded_kernels.cu", name);
 }
 
 CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)

@@ -1,0 +1,44 @@
+/* Kernels on the double, whose memory the NIC reaches directly, over real queue pairs. */
+#include "tests/device/party.h"
+#include "tests/system/gpu_cases.h"
+
+#ifdef HAVE_CUDA
+
+static void kernels_talk_over_verbs(void)
+{
+    enum { BLOCKS = 2, THREADS = 8, BACK = 32768 };
+    need_gpu();
+    struct daemon_options options = {.verbs = true,
+                                     .arguments = WORDS("--peer-timeout", "40000", "--staging-bytes", "8M"),
+                                     .environment = WORDS("CUDA_DOUBLE_SM_DELAY_US=3600000000")};
+    struct daemon *first = daemon_start(&options), *second = daemon_start(&options);
+    struct party *near = party_new(first, MEMORY_GPU, 64 * KIB),
+                 *far = party_new(second, MEMORY_GPU, 64 * KIB);
+    party_open(near, far, BLOCKS, 64);
+    party_open(far, near, BLOCKS, 64);
+    require(region_info(far->data->region).ways & GPURDMA_WAY_DIRECT);
+    must(copy_now(near->client, near->regions[FAR], 0, near->regions[OWN], 0, 8,
+                  OPTS(.require_channels = GPURDMA_CHANNEL_VERBS)));
+
+    assert_int_equal(count_stale_words(near, far, BY_BLOCK, 3, BLOCKS, THREADS, 512), 0);
+    struct performance *performance = perform(
+        near,
+        SCRIPT(1, STEP(PUT_VALUE, WARP, TO_FAR, .dst_offset = BACK, EACH(8)), STEP(WAIT, WARP),
+               STEP(GET, BLOCK, .dst = OWN, .src = FAR, .dst_offset = BACK, .src_offset = BACK, EACH(8)),
+               STEP(WAIT_TICKET, BLOCK), STEP(VERIFY, BLOCK, .dst_offset = BACK, .size = 8)),
+        BLOCKS, THREADS);
+    expect_success(performance);
+    assert_int_equal(sum_of(performance, 4), 0);
+    json_t *counters = json_at(daemon_report(first, "status"), "counters");
+    require(json_number_at(counters, "verbs_bytes_written") >= 3 * BLOCKS * THREADS * 512);
+    require(json_number_at(counters, "verbs_bytes_read") && json_number_at(counters, "verbs_flushes"));
+    assert_int_equal(json_number_at(counters, "tcp_bytes_sent") + json_number_at(counters, "gpu_bytes"), 0);
+}
+
+int main(int argc, char **argv)
+{
+    const struct test_case cases[] = {CASE(kernels_talk_over_verbs)};
+    return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
+}
+
+#endif

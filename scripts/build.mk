@@ -8,6 +8,7 @@ SUBMAKE_FLAGS = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
 test:
 	@scripts/install-deps build test
 	@scripts/install-deps guests || echo "The guest tests will be skipped."
+	@$(MAKE) $(SUBMAKE_FLAGS) check-races
 	@$(MAKE) $(SUBMAKE_FLAGS) check-all
 
 demo:

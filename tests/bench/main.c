@@ -28,6 +28,7 @@ static const struct {
     {"planner", &choice_rows},
     {"planner", &gpu_layout_rows},
     {"messages", &small_message_rows},
+    {"kernel", &kernel_rows},
     {"service", &service_rows},
     {"messages", &large_message_rows},
     // clang-format on

@@ -30,7 +30,7 @@ struct row {
     const char *title;
     enum unit unit;
     enum place place;
-    double target; /* a ratio to the peer; without a peer, a figure to stay below */
+    double target; /* a ratio to the peer; without a peer, a figure to beat */
     const struct peer *peer;
     const void *work;
     void *(*prepare)(const struct series *series);
@@ -46,6 +46,7 @@ struct rows {
 extern const struct rows small_message_rows;
 extern const struct rows copy_rows, idle_rows, verbs_rows, gpu_rows, gpu_layout_rows, layout_rows,
     priority_rows, file_rows, choice_rows;
+extern const struct rows kernel_rows;
 extern const struct rows service_rows;
 extern const struct rows large_message_rows;
 

@@ -92,14 +92,15 @@ static struct medians run_series(const struct row *row, const struct method *met
 static const char *target_text(const struct row *row)
 {
     if (!row->peer)
-        return scoped_text("< %g %s", row->target, units[row->unit].name);
+        return scoped_text("%c %g %s", units[row->unit].less_is_better ? '<' : '>', row->target,
+                           units[row->unit].name);
     return scoped_text("%s %gx", units[row->unit].less_is_better ? "<=" : ">=", row->target);
 }
 
 static bool meets_target(const struct row *row, struct medians medians)
 {
     if (!row->peer)
-        return medians.ours < row->target;
+        return is_better(row, medians.ours, row->target);
     return !is_better(row, row->target, medians.ours / medians.peers);
 }
 

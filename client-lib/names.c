@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "client-lib/client.h"
+#include "client-lib/messages/endpoint.h"
 #include "proto/naming.h"
 
 _Static_assert(GPURDMA_NAME_MAX == NAME_TEXT_MAX && GPURDMA_NODE_ADDRESS_MAX == ADDRESS_MAX, "public limits");
@@ -137,6 +138,13 @@ int gpurdma_publish_token(gpurdma_client *client, const char *name, const char *
 int names_publish_address(gpurdma_client *client, const char *name, const struct gpurdma_address *address)
 {
     return publish(client, name, NAME_ENDPOINT, address, sizeof(*address));
+}
+
+int gpurdma_publish_endpoint(gpurdma_endpoint *endpoint, const char *name)
+{
+    struct gpurdma_address address;
+    int status = gpurdma_endpoint_address(endpoint, &address);
+    return status < 0 ? status : names_publish_address(endpoint->client, name, &address);
 }
 
 static int remove_publication(gpurdma_client *client, void *name, bool online)

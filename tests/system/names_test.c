@@ -106,6 +106,20 @@ static void names_are_found_from_both_nodes(void)
     expect_error(ENOENT, owner, name, 0);
 }
 
+static void endpoints_are_found_by_name(void)
+{
+    gpurdma_endpoint *endpoint;
+    struct gpurdma_address own, found;
+    must(gpurdma_endpoint_open(client_open(far), NULL, &endpoint));
+    must(gpurdma_endpoint_address(endpoint, &own));
+    must(gpurdma_publish_endpoint(endpoint, "server"));
+    must_fail(EINVAL, gpurdma_publish_endpoint(NULL, "other"));
+    gpurdma_client *asker = client_open(near);
+    must(gpurdma_lookup_endpoint(asker, at(far, "server"), 0, &found));
+    assert_memory_equal(&found, &own, sizeof(own));
+    expect_error(EINVAL, asker, at(far, "server"), 0);
+}
+
 static void lookups_wait_and_share_one_link(void)
 {
     enum { ASKERS = 8 };
@@ -284,11 +298,11 @@ int main(int argc, char **argv)
     near = daemon_start(NULL);
     far = daemon_start(NULL);
     const struct test_case cases[] = {
-        CASE(names_and_lookups_outlive_daemons),  CASE(lookup_waits_for_a_daemon_to_start),
-        CASE(hopeless_lookups_end_at_once),       CASE(bad_names_are_refused),
-        CASE(names_and_lookups_are_capped),       CASE(names_are_found_from_both_nodes),
-        CASE(lookups_wait_and_share_one_link),    CASE(namespaces_keep_names_apart),
-        CASE(name_vanishes_with_a_killed_client),
+        CASE(names_and_lookups_outlive_daemons), CASE(lookup_waits_for_a_daemon_to_start),
+        CASE(hopeless_lookups_end_at_once),      CASE(bad_names_are_refused),
+        CASE(names_and_lookups_are_capped),      CASE(names_are_found_from_both_nodes),
+        CASE(endpoints_are_found_by_name),       CASE(lookups_wait_and_share_one_link),
+        CASE(namespaces_keep_names_apart),       CASE(name_vanishes_with_a_killed_client),
     };
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
 }

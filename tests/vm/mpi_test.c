@@ -1,0 +1,27 @@
+/* An MPI program over the provider and real queue pairs, in one guest. */
+#include "tests/fabric/mpirun.h"
+
+#define BYTES (512 * KIB)
+
+static void netpipe_runs_over_verbs(void)
+{
+    const struct daemon_options options = {
+        .verbs = true, .arguments = WORDS("--peer-timeout", "40000", "--staging-bytes", "8M")};
+    struct daemon *daemons[] = {daemon_start(&options), daemon_start(&options)};
+    netpipe_finish(netpipe_start(daemons, BYTES, 1));
+    for (size_t i = 0; i < 2; i++) {
+        json_t *counters = json_at(daemon_report(daemons[i], "status"), "counters");
+        assert_int_equal(json_number_at(counters, "tcp_bytes_sent"), 0);
+        require(json_number_at(counters, "pair_bytes_sent") >= BYTES / 4);
+        require(json_number_at(counters, "verbs_ring_writes") > 0);
+        require(json_number_at(counters, "verbs_bytes_written") +
+                    json_number_at(counters, "verbs_bytes_read") >=
+                BYTES / 2);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    const struct test_case cases[] = {CASE(netpipe_runs_over_verbs)};
+    return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
+}

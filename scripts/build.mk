@@ -28,7 +28,8 @@ needs_of   = $(1) $(call double_for,$(1)) $(call shim_for,$(1)) \
              $(if $(filter $(SYSTEM_TESTS) $(GUEST_PRODUCT_TESTS),$(1)),all)
 run_tests  = $(if $(strip $(1)),,$(error no test program matches T=$(T)))BUILD=$(BUILD) tests/run \
              $(addprefix --double ,$(dir $(call double_for,$(1)))) $(addprefix --shim ,$(call shim_for,$(1))) \
-             $(if $(HAVE_CUDA),,--skip "the CUDA double" "no CUDA Toolkit in $(CUDA_HOME)") $(1)
+             $(if $(HAVE_CUDA),,--skip "the CUDA double" "no CUDA Toolkit in $(CUDA_HOME)") \
+             $(SKIPPED_PARTS) $(1)
 
 check: $(call needs_of,$(HOST_CHOICE))
 	@$(call run_tests,$(HOST_CHOICE))

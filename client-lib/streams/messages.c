@@ -14,8 +14,14 @@ static int start_message(const struct stream_call *call, const struct gpurdma_ra
     case STREAM_RECV:
         return gpurdma_recvv(call->object, message->peer, message->tag, message->mask, buffers, count, opts,
                              request);
-    default:
+    case STREAM_RECV_CLAIMED:
         return gpurdma_recv_claimed(call->object, message->tag, buffers, count, opts, request);
+    case STREAM_GROUP_SEND:
+        return gpurdma_group_send(call->object, (int)message->peer, message->tag, buffers->address,
+                                  buffers->size, opts, request);
+    default:
+        return gpurdma_group_recv(call->object, (int)message->peer, message->tag, message->mask,
+                                  buffers->address, buffers->size, opts, request);
     }
 }
 

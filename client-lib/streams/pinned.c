@@ -59,18 +59,19 @@ static int make_gates(struct pinned *pinned, const struct gpu_stream *stream)
 int pinned_take_gate(struct pinned *pinned, const struct gpu_stream *stream, struct gpu_gate **gate)
 {
     gpurdma_client *client = pinned->client;
+    struct gpu_gate *gates = __atomic_load_n(&pinned->gates, __ATOMIC_ACQUIRE);
     int status = 0;
-    if (!__atomic_load_n(&pinned->gates, __ATOMIC_ACQUIRE)) {
+    if (!gates) {
         pthread_mutex_lock(&client->setup);
         status = pinned->gates ? 0 : make_gates(pinned, stream);
+        gates = pinned->gates;
         pthread_mutex_unlock(&client->setup);
     }
-    if (status < 0)
+    if (!gates)
         return status;
     progress_lock(&client->progress);
     if (pinned->free_count || pinned->gates_used < GATES_MAX) {
-        *gate = &pinned->gates[pinned->free_count ? pinned->free_gates[--pinned->free_count]
-                                                  : pinned->gates_used++];
+        *gate = &gates[pinned->free_count ? pinned->free_gates[--pinned->free_count] : pinned->gates_used++];
         **gate = (struct gpu_gate){.open = 1};
     } else {
         status = fail(-EAGAIN,

@@ -62,5 +62,12 @@ int message_on_stream(gpurdma_client *client, struct stream_message message,
                       const struct gpurdma_range *buffers, size_t count, const struct gpurdma_copy_opts *opts,
                       gpurdma_request *request);
 
+struct collective_call;
+
+/* In place of group_submit. Without a stream it may be called with the lock, to queue behind those with one.
+ */
+int collective_on_stream(gpurdma_group *group, const struct collective_call *call,
+                         const struct gpurdma_copy_opts *opts, gpurdma_request *request);
+
 /* Cancels and awaits the requests that use an object which is about to go. */
 void streams_forget(gpurdma_client *client, const void *object, enum cause cause);

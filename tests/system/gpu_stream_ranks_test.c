@@ -92,15 +92,85 @@ static void pass_messages_round(struct rank *rank)
     only_failure(rank->client, ECANCELED);
 }
 
+static void write_numbers(const struct rank *rank, int32_t *gpu, size_t count)
+{
+    int32_t *numbers = scoped_alloc(count * sizeof(*numbers));
+    for (size_t i = 0; i < count; i++)
+        numbers[i] = (int32_t)i * RANKS + rank->number;
+    lane_write(rank->lane, gpu, numbers, count * sizeof(*numbers));
+}
+
+static void run_collectives(struct rank *rank)
+{
+    struct lane *lane = rank->lane;
+    int32_t *a = (int32_t *)rank->gpu, *b = a + RANKS * COUNT, own = rank->number, ranks_sum = 0;
+    size_t counts[RANKS] = {2, 2, 2}, offsets[RANKS] = {8, 4, 0};
+    gpurdma_request plain;
+    lane_stall(lane);
+    write_numbers(rank, a, RANKS * COUNT);
+    must(gpurdma_reduce_scatter(rank->group, a + own * COUNT, a, COUNT, GPURDMA_INT32, GPURDMA_MAX, ON(lane),
+                                NULL));
+    must(gpurdma_allgather(rank->group, a, a + own * COUNT, COUNT, GPURDMA_INT32, ON(lane), NULL));
+    must(gpurdma_allreduce(rank->group, &ranks_sum, &own, 1, GPURDMA_INT32, GPURDMA_SUM, NULL, &plain));
+    must(gpurdma_allreduce(rank->group, b, a, RANKS * COUNT, GPURDMA_INT32, GPURDMA_SUM, ON(lane), NULL));
+    int32_t *sums = lane_look(lane, b, RANKS * COUNT * sizeof(*b));
+    write_numbers(rank, a, 12);
+    must(gpurdma_alltoallv(rank->group, b, counts, offsets, a, counts, NULL, GPURDMA_INT32, ON(lane), NULL));
+    must(gpurdma_barrier(rank->group, ON(lane), NULL));
+    must(gpurdma_group_send(rank->group, rank->next, 1, a, sizeof(*a), ON(lane), NULL));
+    must(gpurdma_group_recv(rank->group, rank->previous, 1, ALL, b + 11, sizeof(*b), ON(lane), NULL));
+    int32_t *blocks = lane_look(lane, b, 12 * sizeof(*b));
+    must_fail(EINPROGRESS, gpurdma_wait(rank->client, plain, 20));
+    lane_go_on(lane);
+    lane_finish(lane);
+    must(gpurdma_wait(rank->client, plain, 0));
+    expect_no_failure(rank->client);
+    require(ranks_sum == RANKS * (RANKS - 1) / 2 && blocks[11] == rank->previous);
+    for (size_t i = 0; i < RANKS * COUNT; i++)
+        require(sums[i] == ((int32_t)i * RANKS + RANKS - 1) * RANKS);
+    for (int from = 0; from < RANKS; from++) {
+        size_t at = offsets[from];
+        require(blocks[at] == 2 * own * RANKS + from && blocks[at + 1] == blocks[at] + RANKS);
+        require(blocks[at + 2] == sums[at + 2]);
+    }
+}
+
+/* Rank 1 cancels before its turn, and the others' streams are let go. */
+static void break_the_group(struct rank *rank)
+{
+    struct lane *lane = rank->lane;
+    gpurdma_request request;
+    if (rank->number == 1)
+        lane_stall(lane);
+    must(gpurdma_allreduce(rank->group, rank->gpu, rank->gpu, 8, GPURDMA_FP32, GPURDMA_SUM, ON(lane),
+                           &request));
+    exchange(rank, (struct gpurdma_address){0}, (struct gpurdma_address[RANKS]){0});
+    if (rank->number == 1)
+        must(gpurdma_cancel(rank->client, request));
+    lane_go_on(lane);
+    lane_finish(lane);
+    must_fail(ECANCELED, gpurdma_wait(rank->client, request, 0));
+    if (rank->number != 1)
+        expect_text(gpurdma_last_error(), "rank 1");
+}
+
 static void be_a_rank(struct child *parent, const void *argument)
 {
     const struct start *start = argument;
+    struct gpurdma_address own = {0}, all[RANKS];
     struct rank rank = {start->rank, (start->rank + 1) % RANKS, (start->rank + RANKS - 1) % RANKS,
                         .parent = parent};
     rank.client = client_open_socket(start->socket);
     rank.gpu = buffer_new(rank.client, MEMORY_GPU, 2 * MIB, 0)->address;
     rank.lane = lane_new();
     pass_messages_round(&rank);
+    must(gpurdma_group_open(rank.client, rank.number, RANKS, NULL, &rank.group));
+    must(gpurdma_group_address(rank.group, &own));
+    exchange(&rank, own, all);
+    must(gpurdma_group_connect(rank.group, &all[0]));
+    run_collectives(&rank);
+    break_the_group(&rank);
+    gpurdma_group_close(rank.group);
 }
 
 static void ranks_talk_in_stream_order(const void *setting)
@@ -115,7 +185,7 @@ static void ranks_talk_in_stream_order(const void *setting)
         snprintf(start.socket, sizeof(start.socket), "%s", (i + 1 < RANKS ? first : last)->socket);
         ranks[i] = child_start(be_a_rank, &start, sizeof(start), NULL);
     }
-    for (int exchanges = 0; exchanges < 2; exchanges++) {
+    for (int exchanges = 0; exchanges < 4; exchanges++) {
         for (int i = 0; i < RANKS; i++)
             child_receive(ranks[i], &all[i], sizeof(*all));
         for (int i = 0; i < RANKS; i++)

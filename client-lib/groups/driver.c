@@ -9,6 +9,7 @@
 #include "client-lib/groups/faults.h"
 #include "client-lib/groups/plans.h"
 #include "client-lib/options.h"
+#include "client-lib/streams/streams.h"
 
 #define LOOKS_BEFORE_STALL 4096U /* so that a quick collective never reads the clock */
 
@@ -391,6 +392,8 @@ static int enqueue(gpurdma_group *group, const struct collective_call *given,
 int group_submit(gpurdma_group *group, const struct collective_call *call,
                  const struct gpurdma_copy_opts *opts, gpurdma_request *request)
 {
+    if (unlikely(opts_on_stream(opts)))
+        return collective_on_stream(group, call, opts, request);
     struct gpurdma_copy_opts room;
     int status = opts ? options_read(group->client, &opts, &room) : 0;
     if (unlikely(status < 0))
@@ -399,7 +402,9 @@ int group_submit(gpurdma_group *group, const struct collective_call *call,
         return fail(-EINVAL, "only a copy can carry a signal or a message; leave them out of the options");
     progress_lock(group->progress);
     status = group_check_usable(group);
-    if (likely(status == 0))
+    if (unlikely(status == 0 && group->client->streams && streams_have_waiting(group->client, group)))
+        status = collective_on_stream(group, call, opts, request);
+    else if (likely(status == 0))
         status = enqueue(group, call, opts, request);
     progress_unlock(group->progress);
     return status;

@@ -8,6 +8,7 @@
 #include "client-lib/groups/faults.h"
 #include "client-lib/groups/traffic.h"
 #include "client-lib/sized.h"
+#include "client-lib/streams/streams.h"
 
 #define JOIN_TIMEOUT_MS (5 * 60 * 1000)
 #define TIMEOUT_MS (10 * 60 * 1000)
@@ -163,6 +164,7 @@ void gpurdma_group_close(gpurdma_group *group)
 {
     if (!group || group->client->forks != process_forks)
         return;
+    streams_forget(group->client, group, CAUSE_CANCELLED);
     end_work(group);
     views_close(group);
     say_farewell(group);

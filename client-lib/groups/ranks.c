@@ -2,6 +2,7 @@
  * of ranks, and ends when the group breaks. */
 #include "client-lib/groups/faults.h"
 #include "client-lib/options.h"
+#include "client-lib/streams/streams.h"
 
 struct rank_message {
     struct sequel sequel;
@@ -129,6 +130,12 @@ static int submit(gpurdma_group *group, struct transfer transfer, const struct g
     int status = group_check(group);
     if (status == 0 && (transfer.sends || transfer.rank != GPURDMA_ANY_RANK))
         status = group_check_rank(group, transfer.rank);
+    if (status == 0 && opts_on_stream(opts)) {
+        struct stream_message message = {transfer.sends ? STREAM_GROUP_SEND : STREAM_GROUP_RECV, group,
+                                         (gpurdma_peer)transfer.rank, transfer.tag, transfer.mask};
+        struct gpurdma_range buffer = {transfer.buffer, transfer.bytes};
+        return message_on_stream(group->client, message, &buffer, 1, opts, request);
+    }
     if (status < 0 || (status = options_read(group->client, &opts, &room)) < 0)
         return status;
     if (opts && (opts->topic || opts->signal || opts->message))

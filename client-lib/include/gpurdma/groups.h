@@ -3,7 +3,7 @@
  * Every rank calls the same collectives in the same order, with the same count, type, operation and root.
  * A call never waits: it makes a request, and a group runs its requests one after another. Buffers may be any
  * memory, GPU or host, registered or not, of any kind on each rank. They stay
- * untouched by the caller until the request has ended. Collectives do not wait for CUDA streams.
+ * untouched by the caller until the request has ended. They wait for no CUDA stream unless put on one.
  *
  * A collective that fails, is cancelled or passes its deadline breaks the group on every rank: its outputs
  * are undefined, and all later calls fail in the same way. The error's text names the rank at fault.

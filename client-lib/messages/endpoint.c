@@ -20,6 +20,7 @@
 #define BUDGET_EACH_OFFER (FIRST_BYTES_LIMIT / FIRST_OFFERS_LIMIT)
 #define NEWS_EACH_TURN 16
 #define FLUSH_MS 2000
+#define OUTAGE_TIME (250 * MILLISECOND)
 
 int endpoint_read_options(const gpurdma_endpoint *endpoint, const struct gpurdma_copy_opts **opts,
                           struct gpurdma_copy_opts *room)
@@ -103,7 +104,9 @@ static bool arm_endpoint(struct driver *driver)
 /* Two endpoints on this node that have been introduced need no daemon. */
 static void lose_daemon(struct driver *driver)
 {
-    const struct peers *peers = &container_of(driver, gpurdma_endpoint, driver)->peers;
+    gpurdma_endpoint *endpoint = container_of(driver, gpurdma_endpoint, driver);
+    const struct peers *peers = &endpoint->peers;
+    alarm_set(endpoint->progress, &endpoint->outage, clock_now() + OUTAGE_TIME);
     for (uint32_t i = 0; i < peers->count; i++) {
         struct peer *peer = peers->slots[i].peer;
         if (peer && peer->pair &&
@@ -112,6 +115,18 @@ static void lose_daemon(struct driver *driver)
             peer_interrupt(peer, CAUSE_DAEMON_LOST);
         }
     }
+}
+
+/* Requests that are made while the daemon stays away must end too. */
+static void check_outage(struct alarm *alarm)
+{
+    gpurdma_endpoint *endpoint = container_of(alarm, gpurdma_endpoint, outage);
+    struct requests *requests = &endpoint->client->requests;
+    yield_lock(&requests->lock);
+    bool away = requests->mode == REQUESTS_REFUSED;
+    yield_unlock(&requests->lock);
+    if (away)
+        lose_daemon(&endpoint->driver);
 }
 
 static void close_driver(struct driver *driver)
@@ -127,6 +142,7 @@ static void init(gpurdma_endpoint *endpoint, gpurdma_client *client, uint64_t bu
     endpoint->progress = &client->progress;
     endpoint->driver = (struct driver){
         .poll = poll_endpoint, .arm = arm_endpoint, .daemon_lost = lose_daemon, .close = close_driver};
+    endpoint->outage.fire = check_outage;
     endpoint->budgets[CREDIT_BYTES] = budget;
     endpoint->budgets[CREDIT_OFFERS] = budget / BUDGET_EACH_OFFER;
     endpoint->budgets[CREDIT_PIPE] = PIPE_WINDOW;
@@ -238,6 +254,7 @@ void gpurdma_endpoint_close(gpurdma_endpoint *endpoint)
 
     progress_lock(progress);
     progress_remove_driver(progress, &endpoint->driver);
+    alarm_clear(progress, &endpoint->outage);
     progress_unlock(progress);
     port_close(endpoint->port);
     registrations_flush(endpoint->client);

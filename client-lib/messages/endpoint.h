@@ -21,6 +21,7 @@ struct gpurdma_endpoint {
     struct list carriers; /* copies whose message is still to be sent */
     unsigned unfinished;  /* long messages, and their chores */
     bool closing;
+    struct alarm outage; /* set while this node has no daemon */
 
     pthread_mutex_t pipe_mutex; /* taken without the progress lock, for what follows */
     struct list pipe_shuttles;

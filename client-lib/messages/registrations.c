@@ -30,16 +30,21 @@ static bool is_free(const struct registration *entry)
     return list_empty(&entry->holds) && !entry->leaving;
 }
 
+static struct registration *first_unwanted(const struct list *entries)
+{
+    /* The analyser does not see that a freed entry has left the list. */
+    // NOLINTBEGIN(clang-analyzer-unix.Malloc)
+    list_for_each (struct registration, entry, entries, link)
+        if (entry->unwanted && is_free(entry))
+            return entry;
+    // NOLINTEND(clang-analyzer-unix.Malloc)
+    return NULL;
+}
+
 /* With the lock, which it gives up meanwhile. */
 static void release_unwanted(gpurdma_client *client)
 {
-    struct list *entries = &client->registrations.entries;
-    for (struct list *link = entries->next; link != entries;) {
-        struct registration *entry = container_of(link, struct registration, link);
-        if (!entry->unwanted || !is_free(entry)) {
-            link = link->next;
-            continue;
-        }
+    for (struct registration *entry; (entry = first_unwanted(&client->registrations.entries));) {
         entry->leaving = true;
         if (!entry->borrowed) {
             progress_unlock(&client->progress);
@@ -49,7 +54,6 @@ static void release_unwanted(gpurdma_client *client)
         list_remove(&entry->link);
         free(entry);
         progress_announce(&client->progress);
-        link = entries->next;
     }
 }
 

@@ -226,6 +226,8 @@ static void a_crash_fails_the_message_in_flight(const void *of_sender)
         expect_failure(&s.a, s.send, ECONNRESET, NAMED);
     else
         expect_failure(&s.b, s.receive, ECONNRESET, NAMED);
+    const struct party *orphan = *(const bool *)of_sender ? &s.a : &s.b;
+    expect_failure(orphan, party_send(orphan, 9, NULL, 0, NULL), ECONNRESET, NAMED);
     daemon_start_again(daemon);
     if (*(const bool *)of_sender)
         expect_failure(&s.b, s.receive, EHOSTUNREACH, NAMED);

@@ -181,8 +181,8 @@ static double measure_matrix(const struct series *series)
 {
     struct matrix_rig *rig = series->rig;
     const char *batch = series->work;
-    const char *output =
-        run_example("matrix", rig->daemon, rig->daemon, WORDS(series->rehearsal ? "1" : "1000", batch));
+    const char *output = run_example("kernel_matrix", rig->daemon, rig->daemon,
+                                     WORDS(series->rehearsal ? "1" : "1000", batch));
     rig->host_driven = strtod(batch, NULL) * batches_per_microsecond(output, "host ");
     return strtod(batch, NULL) * batches_per_microsecond(output, "kernel ");
 }

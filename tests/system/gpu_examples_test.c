@@ -8,9 +8,9 @@ static void the_examples_run(void)
 {
     need_gpu();
     struct daemon *first = daemon_start(NULL), *second = daemon_start(NULL);
-    require(strstr(run_example("ping_pong", first, second, WORDS("6", "300")), "1200 bytes one way"));
-    require(strstr(run_example("matrix", first, second, WORDS("10", "3")), "a batch of 3"));
-    require(strstr(run_example("halo", first, second, WORDS("7")), "a step"));
+    require(strstr(run_example("kernel_ping_pong", first, second, WORDS("6", "300")), "1200 bytes one way"));
+    require(strstr(run_example("kernel_matrix", first, second, WORDS("10", "3")), "a batch of 3"));
+    require(strstr(run_example("kernel_halo", first, second, WORDS("7")), "a step"));
     require(daemon_counter(first, "device_entries") && daemon_counter(second, "device_entries"));
 }
 

@@ -154,7 +154,7 @@ static void a_failed_copy_sends_nothing(void)
 
 static void the_example_runs(void)
 {
-    const char *program = beside_program("../examples/ping_pong");
+    const char *program = beside_program("../examples/messages");
     struct process *server =
         process_start(WORDS(program, "serve"), WORDS(scoped_text("GPURDMA_SOCKET=%s", daemons[1]->socket)));
     wait_until(strchr(file_text(server->log), '\n'));

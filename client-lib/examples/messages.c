@@ -1,10 +1,10 @@
 /* Sends messages of rising sizes to and fro between two processes, on one node or two.
  *
- *   ping_pong serve           prints its address, and echoes one caller's messages
- *   ping_pong call ADDRESS    checks each echo, and prints the time one way
+ *   messages serve           prints its address, and echoes one caller's messages
+ *   messages call ADDRESS    checks each echo, and prints the time one way
  *
  * The buffers are plain host memory; pointers from cudaMalloc go into the same calls.
- * It builds with: cc ping_pong.c -lgpurdma */
+ * It builds with: cc messages.c -lgpurdma */
 #include <gpurdma.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,7 +25,7 @@ struct side {
 static void check(int result)
 {
     if (result < 0) {
-        fprintf(stderr, "ping_pong: %s\n", gpurdma_last_error());
+        fprintf(stderr, "messages: %s\n", gpurdma_last_error());
         exit(EXIT_FAILURE);
     }
 }
@@ -74,7 +74,7 @@ static int call(const struct side *side, const char *text)
     struct gpurdma_address address;
     gpurdma_peer server;
     if (strlen(text) != 2 * sizeof(address.bytes)) {
-        fputs("ping_pong: pass the whole line that 'ping_pong serve' printed\n", stderr);
+        fputs("messages: pass the whole line that 'messages serve' printed\n", stderr);
         return EXIT_FAILURE;
     }
     for (size_t i = 0; i < sizeof(address.bytes); i++)
@@ -90,7 +90,7 @@ static int call(const struct side *side, const char *text)
         }
         printf("%9zu bytes: %10.1f us\n", bytes, (seconds() - began) * 1e6 / ROUNDS / 2);
         if (memcmp(side->in, side->out, bytes) != 0) {
-            fputs("ping_pong: the echo differs\n", stderr);
+            fputs("messages: the echo differs\n", stderr);
             return EXIT_FAILURE;
         }
     }
@@ -103,7 +103,7 @@ int main(int argc, char **argv)
     static unsigned char in[LARGEST], out[LARGEST];
     int serves = argc == 2 && strcmp(argv[1], "serve") == 0;
     if (!serves && (argc != 3 || strcmp(argv[1], "call") != 0)) {
-        fputs("usage: ping_pong serve | ping_pong call ADDRESS\n", stderr);
+        fputs("usage: messages serve | messages call ADDRESS\n", stderr);
         return 2;
     }
     struct side side = {.in = in, .out = out};

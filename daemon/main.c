@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "daemon/base/log.h"
@@ -12,8 +13,11 @@
 #include "daemon/channels/verbs/verbs.h"
 #include "daemon/config/reload.h"
 #include "daemon/control/control.h"
+#include "daemon/control/listener.h"
 #include "daemon/memory/grant.h"
 #include "daemon/memory/staging.h"
+#include "daemon/monitor/monitor.h"
+#include "daemon/monitor/watchdog.h"
 #include "daemon/pairs/pairs.h"
 #include "daemon/planner/plan.h"
 
@@ -29,10 +33,11 @@ static void handle_signal(evutil_socket_t number, short what, void *argument)
         settings_reload(node, NULL, &failure);
         return;
     }
+    sd_notify(false, "STOPPING=1");
     node_lock(node);
     if (number == SIGINT && !node->stopping)
         node->options.restart_wait = 0;
-    log_info("stopping");
+    log_info(node->options.restart_wait ? "stopping for a restart" : "stopping for good");
     node_stop(node);
     node_unlock(node);
 }
@@ -70,7 +75,7 @@ static int open_node(struct node *node, struct failure *failure)
         open_part(registry_open(node), "the registry", failure) ||
         open_part(files_open(node), "the file channel", failure) ||
         open_part(memcpy_open(node), "memcpy", failure) || control_open(node, failure) ||
-        open_part(agent_open(node), "the GPU channel", failure) ||
+        monitor_open(node, failure) || open_part(agent_open(node), "the GPU channel", failure) ||
         open_part(verbs_open(node), "the verbs channel", failure) ||
         open_part(nics_open(node), "the rails", failure) || peers_open(node, failure) ||
         pairs_open(node, failure))
@@ -92,6 +97,7 @@ static void close_node(struct node *node)
     verbs_close(node);
     agent_close(node);
     mailbox_drain(node);
+    monitor_close(node);
     control_close(node);
     memcpy_close(node);
     registry_close(node);
@@ -118,6 +124,9 @@ static void serve(struct node *node)
                  node->rail_count);
     else
         log_info("serving %s, for this node only", node->options.socket);
+    listening_report_unused(node);
+    sd_notifyf(false, "READY=1\nSTATUS=Serving %s, with %u RDMA rails",
+               *node->listen ? node->listen : "this node only", node->rail_count);
     event_base_dispatch(node->events);
     for (size_t i = 0; i < ARRAY_SIZE(signals); i++) {
         if (signals[i])
@@ -129,7 +138,10 @@ static void serve(struct node *node)
 int main(int argc, char **argv)
 {
     static struct node node = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    static struct watchdog watchdog;
+    log_open();
     options_read(&node.options, argc, argv);
+    signal(SIGHUP, SIG_IGN); /* until there is something to reload */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     raise_limit(RLIMIT_NOFILE);
@@ -142,6 +154,7 @@ int main(int argc, char **argv)
         control_stop_listening(&node);
         return EXIT_FAILURE;
     }
+    watchdog_start(&watchdog, &node);
     node_unlock(&node);
     serve(&node);
     if (!node.control->stopped_cleanly)

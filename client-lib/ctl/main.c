@@ -1,4 +1,4 @@
-/* gpurdmactl: looks at a daemon, tests the way to a peer, and makes cluster keys. */
+/* gpurdmactl: looks at a daemon and steers it, tests the way to a peer, and makes cluster keys. */
 #include <errno.h>
 #include <locale.h>
 #include <stdio.h>
@@ -7,6 +7,7 @@
 
 #include "client-lib/ctl/print.h"
 #include "client-lib/ctl/verbs.h"
+#include "proto/nearest.h"
 #include "proto/text.h"
 
 #define EXIT_USAGE 2
@@ -20,10 +21,17 @@ static const struct verb {
     const char *summary;
 } verbs[] = {
     {"status", verb_status, "", 0, "the daemon's state and counters (the default)"},
+    {"top", verb_top, "[job|client|peer|rail]", OPTION_COUNT | OPTION_SECONDS, "rates, live on a terminal"},
+    {"recent", verb_recent, "", 0, "the latest slow and failed requests"},
+    {"doctor", verb_doctor, "[HOST:PORT]", OPTION_ROOT,
+     "check the node, the daemon and its peers, or that one"},
     {"clients", verb_clients, "", 0, "the programs that use the daemon"},
     {"regions", verb_regions, "", 0, "their memory, the ways to it, and why"},
     {"names", verb_names, "", 0, "the names that programs have published, or wait for"},
     {"peers", verb_peers, "", 0, "other nodes and the connections to them"},
+    {"rails", verb_rails, "", 0, "this node's ways to them, with their traffic"},
+    {"tenants", verb_tenants, "", 0, "each tenant's use of its quotas"},
+    {"metrics", verb_metrics, "", 0, "what Prometheus would be given"},
     {"devices", verb_devices, "", 0, "RDMA rails and GPUs"},
     {"trace", verb_trace, "", 0, "the latest hops of staged copies, with their times"},
     {"transfers", verb_transfers, "", 0, "the requests that are running"},
@@ -36,8 +44,14 @@ static const struct verb {
      OPTION_SIZE | OPTION_SRC_OFFSET | OPTION_DST_OFFSET | OPTION_DURABLE | OPTION_PRIORITY,
      "copy between files and tokens"},
     {"ping", verb_ping, "HOST:PORT", OPTION_COUNT, "a round trip from this node's daemon to another"},
+    {"reload", verb_reload, "", 0, "have the daemon read its settings again"},
+    {"log-level", verb_log_level, "[LEVEL]", 0, "show or set it: error, warning, info or debug"},
+    {"kick", verb_kick, "CLIENT", 0, "end a client's requests and connection for good"},
+    {"drain", verb_drain, "RAIL", 0, "move the traffic off a rail"},
+    {"undrain", verb_drain, "RAIL", 0, "let it back"},
     {"keygen", verb_keygen, "FILE", 0, "write a new cluster key, mode 0600"},
-    {"rekey", verb_rekey, "STEP FILE", 0, "change the cluster key without a pause: add, then use, then drop"},
+    {"rekey", verb_rekey, "add|use|drop FILE", 0,
+     "change the cluster key without a pause, in these three steps"},
     {"bench", verb_bench, "[TOKEN]", OPTION_SERVE | OPTION_GPU | OPTION_SIZE | MEASURING_OPTIONS,
      "measure copies with the token's region, which is overwritten, or within this node"},
 };
@@ -46,16 +60,22 @@ static void print_help(void)
 {
     puts("usage: gpurdmactl [--socket PATH] [--json] [VERB]\n\nVerbs:");
     for (const struct verb *verb = verbs; verb < verbs + ARRAY_SIZE(verbs); verb++)
-        printf("  %s %-*s %s\n", verb->name, 20 - (int)strlen(verb->name), verb->operand, verb->summary);
+        printf("  %s %-*s %s\n", verb->name, 25 - (int)strlen(verb->name), verb->operand, verb->summary);
     puts("\nOptions:\n"
          "  --socket PATH         default: $GPURDMA_SOCKET, then " DEFAULT_SOCKET "\n"
          "  --json                print the result, or the error, as a JSON object\n"
          "  --help, --version\n"
+         "\nOptions of top:\n"
+         "  --seconds N           between samples (default 1)\n"
+         "  --count N             print so many and end; the default, 1, unless it is live\n"
+         "\nOptions of doctor:\n"
+         "  --root PATH           read sys, proc and dev there, as where a container has the host's\n"
          "\nOptions of topology:\n"
          "  --dot                 print it for Graphviz\n"
          "\nOptions of explain:\n"
          "  --size SIZE           of the copy; default: what the tokens and files hold, else 64M\n"
-         "  --src-piece SIZE      the source is scattered in pieces of this size; likewise --dst-piece\n"
+         "  --src-piece SIZE      the source is scattered in pieces of this size\n"
+         "  --dst-piece SIZE      and so is the destination\n"
          "\nOptions of calibrate:\n"
          "  --folder PATH         also measure a temporary file there\n"
          "  --gpu N               the GPU to measure (default 0, if there is one)\n"
@@ -100,10 +120,14 @@ static int check_usage(const struct verb *verb, const struct options *options, s
 
 static const struct verb *choose_verb(const struct options *options, struct failure *failure)
 {
-    for (const struct verb *verb = verbs; verb < verbs + ARRAY_SIZE(verbs); verb++)
+    struct nearest nearest = {.typed = options->verb};
+    for (const struct verb *verb = verbs; verb < verbs + ARRAY_SIZE(verbs); verb++) {
         if (!strcmp(verb->name, options->verb))
             return check_usage(verb, options, failure) ? NULL : verb;
-    failure_set(failure, CAUSE_INVALID, "unknown verb '%.60s'", options->verb);
+        nearest_offer(&nearest, verb->name);
+    }
+    failure_set(failure, CAUSE_INVALID, "unknown verb '%.60s'; the nearest is '%s'", options->verb,
+                nearest.word);
     return NULL;
 }
 
@@ -145,7 +169,7 @@ static int run(int argc, char **argv)
     if (!verb)
         return usage_mistake(&options, &failure);
     int error = verb->run(&options, &failure);
-    if (error)
+    if (error < 0)
         print_failure(&options, error, &failure);
     return error ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -28,6 +28,7 @@ static const struct option table[] = {
     {"dst-piece", required_argument, NULL, OPTION_DST_PIECE},
     {"dot", no_argument, NULL, OPTION_DOT},
     {"folder", required_argument, NULL, OPTION_FOLDER},
+    {"root", required_argument, NULL, OPTION_ROOT},
     {"durable", no_argument, NULL, OPTION_DURABLE},
     {"src-offset", required_argument, NULL, OPTION_SRC_OFFSET},
     {"dst-offset", required_argument, NULL, OPTION_DST_OFFSET},
@@ -107,7 +108,8 @@ static const char *take_value(struct options *options, int option, const char *t
     case OPTION_PRIORITY:
         return parse_priority(text, &options->priority) ? NULL : "bulk, normal or urgent";
     case OPTION_FOLDER:
-        options->folder = text;
+    case OPTION_ROOT:
+        *(option == OPTION_ROOT ? &options->root : &options->folder) = text;
         return *text ? NULL : "a folder's path";
     default:
         return NULL;

@@ -22,6 +22,7 @@ enum {
     OPTION_SRC_OFFSET = 1 << 19,
     OPTION_DST_OFFSET = 1 << 20,
     OPTION_PRIORITY = 1 << 21,
+    OPTION_ROOT = 1 << 22,
 };
 
 struct options {
@@ -38,7 +39,7 @@ struct options {
     double seconds;
     unsigned channel;              /* CHANNEL_*, or 0 for any */
     uint64_t src_piece, dst_piece; /* 0 if not given */
-    const char *folder;            /* or NULL */
+    const char *folder, *root;     /* or NULL */
 };
 
 /* Reads every argument even after a mistake, so that a later --json applies to its report. */

@@ -1,5 +1,7 @@
 /* The verbs that print one of the daemon's reports. */
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "client-lib/ctl/connection.h"
 #include "client-lib/ctl/print.h"
@@ -7,13 +9,8 @@
 
 static int report(const struct options *options, void (*print)(json_t *answer), struct failure *failure)
 {
-    struct connection connection;
-    int error = connection_open(&connection, options->socket, failure);
-    if (error)
-        return error;
     json_t *answer;
-    error = connection_report(&connection, options->verb, &answer, failure);
-    connection_close(&connection);
+    int error = connection_ask(options->socket, options->verb, &answer, failure);
     if (error)
         return error;
     if (options->json)
@@ -118,6 +115,73 @@ static void print_transfers(json_t *answer)
                                        "bytes",  "path",    "peer", "age_ms",   "job",   NULL};
     print_table(json_object_get(answer, "transfers"), keys, "no transfers");
     print_omitted(answer);
+}
+
+void print_rails(json_t *answer)
+{
+    static const char *const keys[] = {"name",       "channel",        "address",         "drained", "peers",
+                                       "bytes_sent", "bytes_received", "bytes_in_flight", NULL};
+    print_table(json_object_get(answer, "rails"), keys, "no rails");
+}
+
+static void print_tenants(json_t *answer)
+{
+    static const char *const keys[] = {"tenant",      "uid",    "clients",     "regions", "pinned_bytes",
+                                       "descriptors", "weight", "bytes_per_s", "socket",  NULL};
+    const json_t *tenants = json_object_get(answer, "tenants");
+    for (size_t i = 0; i < json_array_size(tenants); i++) {
+        json_t *tenant = json_array_get(tenants, i), *used = json_object_get(tenant, "used");
+        json_object_set(tenant, "bytes_per_s", json_object_get(tenant, "bandwidth"));
+        for (void *at = json_object_iter(used); at; at = json_object_iter_next(used, at)) {
+            const char *quota = json_object_iter_key(at);
+            char amount[CELL_MAX], limit[CELL_MAX];
+            format_field(amount, used, quota);
+            format_field(limit, json_object_get(tenant, "limits"), quota);
+            json_object_set_new(tenant, quota, json_sprintf("%s / %s", amount, limit));
+        }
+    }
+    print_table(tenants, keys, "no tenants");
+}
+
+static void print_recent(json_t *answer)
+{
+    static const char *const slow_keys[] = {"age_s", "client",  "pid",  "job",  "kind",
+                                            "bytes", "took_ms", "path", "peer", NULL};
+    static const char *const failed_keys[] = {"age_s", "client", "pid",  "job",   "kind",
+                                              "bytes", "count",  "peer", "error", NULL};
+    puts("slow:");
+    print_table(json_object_get(answer, "slow"), slow_keys, "none");
+    puts("\nfailed:");
+    print_table(json_object_get(answer, "failed"), failed_keys, "none");
+}
+
+static void print_metrics(json_t *answer)
+{
+    const char *text = json_string_value(json_object_get(answer, "text"));
+    char *lines = text ? strdup(text) : NULL, *rest = lines;
+    for (const char *line; (line = strsep(&rest, "\n")) && *line;)
+        print_line(line);
+    free(lines);
+}
+
+int verb_rails(const struct options *options, struct failure *failure)
+{
+    return report(options, print_rails, failure);
+}
+
+int verb_tenants(const struct options *options, struct failure *failure)
+{
+    return report(options, print_tenants, failure);
+}
+
+int verb_recent(const struct options *options, struct failure *failure)
+{
+    return report(options, print_recent, failure);
+}
+
+int verb_metrics(const struct options *options, struct failure *failure)
+{
+    return report(options, print_metrics, failure);
 }
 
 int verb_status(const struct options *options, struct failure *failure)

@@ -155,7 +155,7 @@ static void refuse_key(struct reading *reading, const char *kind, const char *ke
 static void take_setting(struct reading *reading, const char *name, const char *text)
 {
     const char *kind = reading->named ? reading->named->kind : NULL;
-    struct key key = key_find(kind, name);
+    struct setting_key key = key_find(kind, name);
     struct failure inner;
     if (!key.setting)
         refuse_key(reading, kind, name);

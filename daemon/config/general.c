@@ -10,7 +10,7 @@
 
 #define FIELD(name) offsetof(struct options, name)
 
-static const char *check_address(const char *text)
+const char *options_check_address(const char *text)
 {
     struct address address;
     return address_parse(text, &address) ? "HOST:PORT, such as node1:7471 or [::1]:7471" : NULL;
@@ -30,11 +30,11 @@ static const struct setting settings[] = {
      .help = "that socket's group"},
     {"admin-socket", SETTING_TEXT, FIELD(admin_socket), .value_name = "PATH", .check = check_socket,
      .needs_restart = true, .help = "where operators connect (the socket's path and " ADMIN_SUFFIX ")"},
-    {"listen", SETTING_TEXT, FIELD(listen), .value_name = "HOST:PORT", .check = check_address,
+    {"listen", SETTING_TEXT, FIELD(listen), .value_name = "HOST:PORT", .check = options_check_address,
      .needs_restart = true, .help = "where peers connect; without it, only this node is served"},
     {"key-file", SETTING_TEXT, FIELD(key_file), .value_name = "FILE",
      .help = "the cluster key, from 'gpurdmactl keygen'"},
-    {"advertise", SETTING_TEXT, FIELD(advertise), .value_name = "HOST:PORT", .check = check_address,
+    {"advertise", SETTING_TEXT, FIELD(advertise), .value_name = "HOST:PORT", .check = options_check_address,
      .needs_restart = true, .help = "the address in tokens, if not the one listened on"},
     {"peer-timeout", SETTING_DURATION, FIELD(peer_timeout), "5s", .least = 100 * MILLISECOND,
      .most = 3600 * SECOND, .needs_restart = true, .help = "a silent peer is reported within this time"},

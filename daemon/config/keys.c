@@ -20,13 +20,13 @@ static bool is_of_kind(const struct setting_table *table, const char *kind)
     return table->kind && kind ? !strcmp(table->kind, kind) : table->kind == kind;
 }
 
-struct key key_find(const char *kind, const char *typed)
+struct setting_key key_find(const char *kind, const char *typed)
 {
     for (size_t i = 0; i < setting_table_count; i++)
         for_each_setting (setting, setting_tables[i])
             if (is_of_kind(setting_tables[i], kind) && same_letters(typed, setting->name))
-                return (struct key){setting_tables[i], setting};
-    return (struct key){0};
+                return (struct setting_key){setting_tables[i], setting};
+    return (struct setting_key){0};
 }
 
 void keys_offer(struct nearest *nearest, const char *kind)

@@ -8,11 +8,11 @@
 #define DEFAULT_CONFIG "/etc/gpurdma/gpurdmad.conf"
 #endif
 
-struct key {
+struct setting_key {
     const struct setting_table *table;
     const struct setting *setting; /* NULL if there is none */
 };
 
 /* Letter case does not matter, nor what stands between the words: key-file, key_file, KeyFile. */
-struct key key_find(const char *kind, const char *typed);
+struct setting_key key_find(const char *kind, const char *typed);
 void keys_offer(struct nearest *nearest, const char *kind);

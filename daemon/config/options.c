@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "daemon/base/log.h"
 #include "daemon/config/keys.h"
@@ -97,7 +98,19 @@ static int next_argument(const struct options *options, int *at, struct argument
     return 0;
 }
 
-static int take_general(struct options *options, bool *only_check, struct failure *failure)
+enum purpose { TO_START, TO_CHECK, TO_RELOAD };
+
+/* A pipe would be empty the second time, or hold up the control thread. */
+static int take_file(struct options *options, const char *path, enum purpose purpose, struct failure *failure)
+{
+    struct stat status;
+    if (purpose == TO_RELOAD && stat(path, &status) == 0 && S_ISFIFO(status.st_mode))
+        return failure_set(failure, CAUSE_INVALID, "%s is a pipe, and cannot be read again; restart instead",
+                           path);
+    return settings_read_file(options, path, failure);
+}
+
+static int take_general(struct options *options, enum purpose *purpose, struct failure *failure)
 {
     for (int at = 1; at < options->argc;) {
         struct argument argument;
@@ -112,10 +125,11 @@ static int take_general(struct options *options, bool *only_check, struct failur
             exit(EXIT_SUCCESS);
         }
         bool checks = !strcmp(argument.name, "check-config");
-        *only_check |= checks;
+        if (checks)
+            *purpose = TO_CHECK;
         const char *file = checks && !argument.value && options->argc == 2 ? DEFAULT_CONFIG : argument.value;
         if (file && (checks || !strcmp(argument.name, "config")) &&
-            settings_read_file(options, file, failure) < 0)
+            take_file(options, file, *purpose, failure) < 0)
             return -EINVAL;
     }
     return 0;
@@ -129,7 +143,7 @@ static int take_settings(struct options *options, struct failure *failure)
         struct failure inner;
         if (next_argument(options, &at, &argument, failure) < 0)
             return -EINVAL;
-        struct key key = key_find(NULL, argument.name);
+        struct setting_key key = key_find(NULL, argument.name);
         if (key.setting &&
             setting_parse(key.setting, options_area(options, key.table), argument.value, &inner))
             return failure_set(failure, inner.cause, "--%s %s", key.setting->name, inner.text);
@@ -156,7 +170,8 @@ int options_check(const struct options *options, struct failure *failure)
     return 0;
 }
 
-static int load(struct options *options, int argc, char **argv, bool *only_check, struct failure *failure)
+static int load(struct options *options, int argc, char **argv, enum purpose *purpose,
+                struct failure *failure)
 {
     *options = (struct options){.argc = argc, .argv = argv};
     for (size_t i = 0; i < setting_table_count; i++) {
@@ -164,7 +179,7 @@ static int load(struct options *options, int argc, char **argv, bool *only_check
         if (!table->kind && settings_set_defaults(table, options_area(options, table), failure) < 0)
             return -EINVAL;
     }
-    if (take_general(options, only_check, failure) || take_settings(options, failure) ||
+    if (take_general(options, purpose, failure) || take_settings(options, failure) ||
         name_sockets(options, failure))
         return -EINVAL;
     return options_check(options, failure);
@@ -173,13 +188,13 @@ static int load(struct options *options, int argc, char **argv, bool *only_check
 void options_read(struct options *options, int argc, char **argv)
 {
     struct failure failure;
-    bool only_check = false;
-    if (load(options, argc, argv, &only_check, &failure) < 0 ||
-        (only_check && options_check_files(options, &failure) < 0)) {
+    enum purpose purpose = TO_START;
+    if (load(options, argc, argv, &purpose, &failure) < 0 ||
+        (purpose == TO_CHECK && options_check_files(options, &failure) < 0)) {
         log_error("%s", failure.text);
         exit(EXIT_USAGE);
     }
-    if (only_check) {
+    if (purpose == TO_CHECK) {
         puts("the settings are valid");
         exit(EXIT_SUCCESS);
     }
@@ -188,8 +203,8 @@ void options_read(struct options *options, int argc, char **argv)
 
 int options_read_again(struct options *next, const struct options *running, struct failure *failure)
 {
-    bool only_check = false;
-    return load(next, running->argc, running->argv, &only_check, failure);
+    enum purpose purpose = TO_RELOAD;
+    return load(next, running->argc, running->argv, &purpose, failure);
 }
 
 static void free_sections(const struct setting_table *table, struct named_sections *sections)

@@ -37,6 +37,8 @@ int options_read_again(struct options *next, const struct options *running, stru
 int options_check(const struct options *options, struct failure *failure);
 /* What a start would find wrong with the files that the settings name. */
 int options_check_files(const struct options *options, struct failure *failure);
+/* A setting's check. */
+const char *options_check_address(const char *text);
 bool options_costs_differ(const struct options *options, const struct options *other);
 /* With shared, it leaves alone the values that need a restart. */
 void options_free(struct options *options, bool shared);

@@ -57,12 +57,14 @@ static bool is_listened_on(const struct listening *listening)
 }
 
 /* The lock tells a live daemon's socket from one that was left behind, and lasts as long as the process. */
-static int claim_path(struct listening *listening, struct failure *failure)
+static int claim_path(struct listening *listening, bool open_folder, struct failure *failure)
 {
     const char *path = listening->path;
     char name[sizeof(listening->path) + sizeof(".lock")];
     snprintf(name, sizeof(name), "%s", path);
-    mkdir(dirname(name), 0755);
+    const char *folder = dirname(name);
+    if (mkdir(folder, 0755) == 0 && open_folder)
+        chmod(folder, 0755); /* the socket's own mode is to decide, whatever the umask */
     snprintf(name, sizeof(name), "%s.lock", path);
     if (listening->lock_file < 0)
         listening->lock_file = open(name, O_RDONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
@@ -112,7 +114,7 @@ int listening_set_access(struct listening *listening, const char *group, unsigne
 static int make_socket(struct listening *listening, const struct socket_spec *spec, struct failure *failure)
 {
     struct sockaddr_un address = address_of(listening);
-    if (claim_path(listening, failure) < 0)
+    if (claim_path(listening, spec->mode && !spec->admin, failure) < 0)
         return -EINVAL;
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof(address)) == 0) {

@@ -1,14 +1,19 @@
 /* What gpurdmactl shows, as JSON. */
-#include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include "daemon/base/log.h"
 #include "daemon/channels/gpu/gpu.h"
 #include "daemon/channels/verbs/verbs.h"
 #include "daemon/control/call.h"
 #include "daemon/control/json.h"
+#include "daemon/control/listener.h"
 #include "daemon/control/socket.h"
 #include "daemon/engine/trace.h"
+#include "daemon/monitor/monitor.h"
 #include "daemon/planner/explain.h"
+#include "daemon/rails/nics.h"
 
 /* A call that is answered when somebody else has done their part. */
 struct inquiry {
@@ -19,19 +24,6 @@ struct inquiry {
     struct ping ping;
 };
 
-static json_t *node_name(const struct node_id *id)
-{
-    char hex[2 * sizeof(id->bytes) + 1];
-    for (size_t i = 0; i < sizeof(id->bytes); i++)
-        snprintf(hex + 2 * i, 3, "%02x", id->bytes[i]);
-    return json_string(hex);
-}
-
-static void set_number(json_t *object, const char *key, uint64_t number)
-{
-    json_object_set_new(object, key, json_integer((json_int_t)number));
-}
-
 static uint64_t list_length(const struct list *list)
 {
     uint64_t length = 0;
@@ -40,7 +32,26 @@ static uint64_t list_length(const struct list *list)
     return length;
 }
 
-static json_t *report_status(struct node *node)
+/* Null for none. */
+static json_t *soft_limit(int resource)
+{
+    struct rlimit limit;
+    return getrlimit(resource, &limit) || limit.rlim_cur == RLIM_INFINITY
+               ? json_null()
+               : json_integer((json_int_t)limit.rlim_cur);
+}
+
+static json_t *describe_setup(const struct node *node, const struct tenant *viewer)
+{
+    bool is_operator = !viewer || viewer->socket->admin;
+    return json_pack("{so so ss s{so so}}", "key_file",
+                     json_text_or_null(is_operator ? node->options.key_file : NULL), "metrics",
+                     json_text_or_null(exporter_address(node->monitor->exporter)), "log_level",
+                     log_level_names[log_level()], "limits", "locked_bytes", soft_limit(RLIMIT_MEMLOCK),
+                     "descriptors", soft_limit(RLIMIT_NOFILE));
+}
+
+json_t *report_status(struct node *node, const struct tenant *viewer)
 {
     uint64_t clients = 0, regions = 0, in_flight = 0, peers = 0;
     list_for_each (struct client, client, &node->clients, in_node) {
@@ -51,22 +62,23 @@ static json_t *report_status(struct node *node)
     list_for_each (struct link, link, &node->links, in_node)
         peers += link->state == LINK_UP;
     json_t *counters = json_object();
-#define SET_COUNTER(name) set_number(counters, #name, node->counters.name);
+#define SET_COUNTER(name) json_set_number(counters, #name, node->counters.name);
     COUNTERS(SET_COUNTER)
 #undef SET_COUNTER
 
     const struct staging *pool = node->pool;
     json_t *status =
-        json_pack("{ss so si so so so}", "version", GPURDMA_VERSION, "node", node_name(&node->id), "pid",
+        json_pack("{ss so si so so so}", "version", GPURDMA_VERSION, "node", json_node_name(&node->id), "pid",
                   (int)getpid(), "socket", json_text_or_null(node->options.socket), "listen",
                   json_text_or_null(node->listen), "advertise", json_text_or_null(node->advertise));
-    set_number(status, "uptime_s", (node->now - node->started) / SECOND);
-    set_number(status, "clients", clients);
-    set_number(status, "regions", regions);
-    set_number(status, "grants", node->registry->open_count);
-    set_number(status, "peers", peers);
-    set_number(status, "rails", node->rail_count);
-    set_number(status, "requests_in_flight", in_flight);
+    json_set_number(status, "uptime_s", (node->now - node->started) / SECOND);
+    json_set_number(status, "clients", clients);
+    json_set_number(status, "regions", regions);
+    json_set_number(status, "grants", node->registry->open_count);
+    json_set_number(status, "peers", peers);
+    json_set_number(status, "rails", node->rail_count);
+    json_set_number(status, "requests_in_flight", in_flight);
+    json_object_update_new(status, describe_setup(node, viewer));
     json_object_set_new(status, "agent", agent_report(node));
     json_object_set_new(status, "staging",
                         json_pack("{sI sI}", "bytes", (json_int_t)(pool->region ? pool->region->size : 0),
@@ -75,20 +87,21 @@ static json_t *report_status(struct node *node)
     return status;
 }
 
-static json_t *report_clients(struct node *node)
+static json_t *report_clients(struct node *node, const struct tenant *viewer)
 {
     json_t *rows = json_array();
     list_for_each (struct client, client, &node->clients, in_node) {
-        if (!client->intake.rings)
+        if (!client->intake.rings || !tenant_may_see(viewer, client->tenant))
             continue;
         json_t *row = json_pack("{sI si sI ss}", "id", (json_int_t)client->id, "pid", (int)client->pid, "uid",
                                 (json_int_t)client->uid, "job", client->job);
-        set_number(row, "regions", client->handles.own_count);
-        set_number(row, "attached", client->handles.attached_count);
-        set_number(row, "grants", list_length(&client->grants));
-        set_number(row, "requests_in_flight", client->intake.running_count);
-        set_number(row, "requests", client->requests);
-        set_number(row, "bytes", client->bytes);
+        json_set_number(row, "regions", client->handles.own_count);
+        json_set_number(row, "attached", client->handles.attached_count);
+        json_set_number(row, "grants", list_length(&client->grants));
+        json_set_number(row, "requests_in_flight", client->intake.running_count);
+        json_set_number(row, "requests", client->requests);
+        json_set_number(row, "failed_requests", client->failed_requests);
+        json_set_number(row, "bytes", client->bytes);
         json_array_append_new(rows, row);
     }
     return json_pack("{so}", "clients", rows);
@@ -102,10 +115,12 @@ static json_t *describe_region(const struct region *region)
                      region->why ? region->why : "", "grants", (json_int_t)list_length(&region->memberships));
 }
 
-static json_t *report_regions(struct node *node)
+static json_t *report_regions(struct node *node, const struct tenant *viewer)
 {
     json_t *rows = json_array();
     list_for_each (struct client, client, &node->clients, in_node) {
+        if (!tenant_may_see(viewer, client->tenant))
+            continue;
         for (uint32_t number = 1; number < client->handles.capacity; number++) {
             const struct handle *handle = handle_find(&client->handles, number);
             if (handle && handle->own)
@@ -129,24 +144,47 @@ static json_t *describe_lanes(struct link *link)
     return rows;
 }
 
-static json_t *report_peers(struct node *node)
+static json_t *report_peers(struct node *node, const struct tenant *viewer)
 {
+    (void)viewer;
     static const char *const states[] = {
         [LINK_DOWN] = "down", [LINK_CONNECTING] = "connecting", [LINK_UP] = "up"};
     json_t *rows = json_array();
     list_for_each (struct link, link, &node->links, in_node) {
         bool failed = link->state != LINK_UP && link->failure.cause;
-        json_array_append_new(rows, json_pack("{so so ss so so}", "node", node_name(&link->id), "address",
-                                              json_text_or_null(link->address), "state", states[link->state],
-                                              "error", json_text_or_null(failed ? link->failure.text : NULL),
-                                              "connections", describe_lanes(link)));
+        json_array_append_new(rows,
+                              json_pack("{so so ss so so}", "node", json_node_name(&link->id), "address",
+                                        json_text_or_null(link->address), "state", states[link->state],
+                                        "error", json_text_or_null(failed ? link->failure.text : NULL),
+                                        "connections", describe_lanes(link)));
     }
     return json_pack("{so}", "peers", rows);
 }
 
-static json_t *report_trace(struct node *node)
+static json_t *report_graph(struct node *node, const struct tenant *viewer)
 {
-    return trace_report(node);
+    (void)viewer;
+    return graph_report(node);
+}
+
+static json_t *report_rails(struct node *node, const struct tenant *viewer)
+{
+    (void)viewer;
+    return json_pack("{so}", "rails", nics_report(node));
+}
+
+static json_t *report_tenants(struct node *node, const struct tenant *viewer)
+{
+    (void)node;
+    return tenants_report(viewer);
+}
+
+static json_t *report_metrics(struct node *node, const struct tenant *viewer)
+{
+    char *text = metrics_text(node, viewer);
+    json_t *report = json_pack("{ss}", "text", text);
+    free(text);
+    return report;
 }
 
 void reply_report(struct client *client, uint64_t serial, json_t *report)
@@ -207,15 +245,17 @@ void call_report(const struct call *call)
 {
     static const struct {
         const char *name;
-        json_t *(*make)(struct node *node);
+        json_t *(*make)(struct node *node, const struct tenant *viewer);
     } topics[] = {{"status", report_status}, {"clients", report_clients}, {"regions", report_regions},
-                  {"peers", report_peers},   {"trace", report_trace},     {"transfers", report_transfers},
-                  {"graph", graph_report}};
+                  {"peers", report_peers},   {"trace", trace_report},     {"transfers", report_transfers},
+                  {"graph", report_graph},   {"rails", report_rails},     {"tenants", report_tenants},
+                  {"usage", usage_report},   {"recent", recent_report},   {"metrics", report_metrics}};
 
     const char *topic = call->body->report->topic;
     for (size_t i = 0; i < ARRAY_SIZE(topics); i++) {
         if (strcmp(topic, topics[i].name) == 0) {
-            reply_report(call->client, call->serial, topics[i].make(call->client->node));
+            reply_report(call->client, call->serial,
+                         topics[i].make(call->client->node, call->client->tenant));
             return;
         }
     }
@@ -232,7 +272,7 @@ void call_report(const struct call *call)
 static void after_ping(struct ping *ping)
 {
     struct inquiry *inquiry = container_of(ping, struct inquiry, ping);
-    json_object_set_new(inquiry->report, "node", node_name(&ping->node));
+    json_object_set_new(inquiry->report, "node", json_node_name(&ping->node));
     json_object_set_new(inquiry->report, "round_trip_us", json_real((double)ping->round_trip / MICROSECOND));
     json_object_set_new(inquiry->report, "channels", json_bit_names(ping->channels, channel_name));
     end_inquiry(inquiry, ping->failure.cause ? &ping->failure : NULL);

@@ -27,7 +27,7 @@ LINK_GPURDMA = -L$(BUILD)/lib -lgpurdma -Wl,-rpath,'$$ORIGIN/../lib'
 
 include proto/build.mk
 include $(wildcard gpu-agent/build.mk daemon/build.mk client-lib/build.mk client-lib/*/build.mk)
-include $(wildcard tests/build.mk tests/*/build.mk scripts/build.mk)
+include $(wildcard tests/build.mk tests/*/build.mk scripts/install.mk scripts/build.mk)
 
 $(BUILD)/obj/%.o: %.c | $(PROTO_HEADERS)
 	@mkdir -p $(@D) && echo "  CC   $<"

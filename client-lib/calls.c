@@ -131,6 +131,7 @@ static void deliver(gpurdma_client *client, struct message *message)
     if (reply->goodbye) {
         connection->said_goodbye = true;
         connection->wait_ms = reply->goodbye->wait_ms;
+        client->link.kicked = reply->goodbye->kicked;
         end_connection(client);
     } else if (connection->unanswered > 0) {
         connection->unanswered--;

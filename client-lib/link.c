@@ -175,7 +175,9 @@ static void attempt(gpurdma_client *client)
     link->attempts_begun++;
     pthread_mutex_unlock(&client->mutex);
 
-    int status = rejoin(client);
+    int status = link->kicked
+                     ? fail(-ECONNREFUSED, "an operator has kicked this client; close it, and ask why")
+                     : rejoin(client);
 
     pthread_mutex_lock(&client->mutex);
     bool explained = status != 0 && status != CALL_INTERRUPTED;

@@ -27,6 +27,7 @@ struct link {
 
     uint64_t attempts_begun, attempts_ended, attempts_wanted; /* to reconnect */
     bool stalled;      /* the present attempt has waited long for its Welcome */
+    bool kicked;       /* it never reconnects */
     char refusal[400]; /* why the last attempt failed */
 
     /* Of the last Welcome. */

@@ -1,6 +1,6 @@
 DAEMON_LIB    := $(BUILD)/obj/libdaemon.a
 DAEMON_LDLIBS := -libverbs -lrdmacm -levent_core -levent_openssl -lssl -lcrypto -lprotobuf-c -ljansson -lhwloc -linih \
-                 -levent_extra -lsystemd
+                 -lsystemd
 
 $(DAEMON_LIB): $(call objects,$(filter-out daemon/main.c,$(wildcard daemon/*.c daemon/*/*.c daemon/*/*/*.c)))
 	$(archive)

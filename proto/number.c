@@ -29,10 +29,9 @@ bool parse_size(const char *text, uint64_t least, uint64_t most, uint64_t *size)
 {
     double number;
     const char *unit = parse_decimal(text, &number);
-    if (!unit)
-        return false;
-    number *= (double)unit_bytes(unit + strspn(unit, " "));
-    if (number < (double)least || number > (double)most)
+    uint64_t factor = unit ? unit_bytes(unit + strspn(unit, " \t")) : 0;
+    number *= (double)factor;
+    if (!factor || number < (double)least || number > (double)most)
         return false;
     *size = (uint64_t)number;
     return true;

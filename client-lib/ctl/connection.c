@@ -1,6 +1,8 @@
 #include "client-lib/ctl/connection.h"
 
 #include <errno.h>
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -78,9 +80,17 @@ static int exchange(struct connection *connection, Ctl__Call *call, time_t timeo
     return error;
 }
 
+static int connect_as_operator(const char *path)
+{
+    char admin[PATH_MAX];
+    snprintf(admin, sizeof(admin), "%s" ADMIN_SUFFIX, path);
+    int socket = socket_connect(admin);
+    return socket >= 0 || socket == -EAGAIN || socket == -ETIMEDOUT ? socket : socket_connect(path);
+}
+
 int connection_open(struct connection *connection, const char *path, struct failure *failure)
 {
-    struct connection opened = {.path = path, .socket = socket_connect(path)};
+    struct connection opened = {.path = path, .socket = connect_as_operator(path)};
     if (opened.socket < 0)
         return explain(&opened, opened.socket, failure);
     Ctl__Hello hello = CTL__HELLO__INIT;
@@ -111,6 +121,29 @@ int connection_report(struct connection *connection, const char *topic, json_t *
     Ctl__Call call = CTL__CALL__INIT;
     call.body_case = CTL__CALL__BODY_REPORT;
     call.report = &report;
+    return exchange(connection, &call, ANSWER_TIMEOUT_S, answer, failure);
+}
+
+int connection_ask(const char *path, const char *topic, json_t **answer, struct failure *failure)
+{
+    struct connection connection;
+    int error = connection_open(&connection, path, failure);
+    if (error)
+        return error;
+    error = connection_report(&connection, topic, answer, failure);
+    connection_close(&connection);
+    return error;
+}
+
+int connection_operate(struct connection *connection, const char *verb, const char *operand, json_t **answer,
+                       struct failure *failure)
+{
+    Ctl__Operate operate = CTL__OPERATE__INIT;
+    operate.verb = (char *)verb;
+    operate.operand = (char *)(operand ? operand : "");
+    Ctl__Call call = CTL__CALL__INIT;
+    call.body_case = CTL__CALL__BODY_OPERATE;
+    call.operate = &operate;
     return exchange(connection, &call, ANSWER_TIMEOUT_S, answer, failure);
 }
 

@@ -19,6 +19,13 @@ void print_json(const json_t *value)
     putchar('\n');
 }
 
+void print_line(const char *text)
+{
+    char clean[CELL_MAX];
+    text_clean(clean, sizeof(clean), text);
+    puts(clean);
+}
+
 static void format_scalar(char *text, size_t size, const json_t *value)
 {
     if (json_string_length(value))
@@ -49,7 +56,7 @@ void format_field(char text[CELL_MAX], const json_t *object, const char *key)
     const json_t *value = json_object_get(object, key);
     if (json_array_size(value))
         format_array(text, value);
-    else if (json_is_integer(value) && strstr(key, "bytes"))
+    else if (json_is_number(value) && strstr(key, "bytes"))
         format_size(text, CELL_MAX, json_number_value(value));
     else
         format_scalar(text, CELL_MAX, value);

@@ -8,6 +8,8 @@
 
 /* One line of ASCII. */
 void print_json(const json_t *value);
+/* As one line. */
+void print_line(const char *text);
 /* An object's value as text, "-" if there is none. Keys with "bytes" in them get units. */
 void format_field(char text[CELL_MAX], const json_t *object, const char *key);
 /* A line for each key, with inner objects indented. */

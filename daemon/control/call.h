@@ -52,6 +52,7 @@ void call_query(const struct call *call);
 /* report.c */
 void call_report(const struct call *call);
 void call_ping(const struct call *call);
+json_t *report_status(struct node *node, const struct tenant *viewer);
 /* Takes the report. */
 void reply_report(struct client *client, uint64_t serial, json_t *report);
 /* operate.c */
@@ -60,4 +61,4 @@ void call_operate(const struct call *call);
 void call_explain(const struct call *call);
 void call_set_costs(const struct call *call);
 /* transfers.c */
-json_t *report_transfers(struct node *node);
+json_t *report_transfers(struct node *node, const struct tenant *viewer);

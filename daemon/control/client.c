@@ -5,6 +5,7 @@
 #include "daemon/control/control.h"
 #include "daemon/control/socket.h"
 #include "daemon/engine/flow.h"
+#include "daemon/monitor/monitor.h"
 #include "daemon/pairs/pairs.h"
 #include "proto/text.h"
 
@@ -47,6 +48,7 @@ static void say_last_words(struct client *client)
     } else {
         goodbye.wait_ms =
             client->node->stopping ? (uint32_t)(client->node->options.restart_wait / MILLISECOND) : 0;
+        goodbye.kicked = client->kicked;
         reply.goodbye = &goodbye;
     }
     socket_send(client, &reply, NULL, 0);
@@ -67,6 +69,7 @@ static void finish_closing(struct waiter *waiter)
     intake_close(client);
     for (unsigned quota = 0; quota < QUOTA_COUNT; quota++)
         tenant_refund(client->tenant, quota, client->charged[quota]);
+    usage_retire(client);
     say_last_words(client);
     client->closed = true;
     task_cancel(&client->expulsion);
@@ -124,8 +127,8 @@ void client_expel(struct client *client, const char *why)
 {
     if (client->expelled || client->closed)
         return;
-    log_warning("client %llu (pid %d, job '%s') is disconnected: %s", (unsigned long long)client->id,
-                (int)client->pid, client->job, why);
+    log_with(LOG_LEVEL_WARNING, LOG_CLIENT(client), "client %llu (pid %d, job '%s') is disconnected: %s",
+             (unsigned long long)client->id, (int)client->pid, client->job, why);
     client->expelled = true;
     control_post(client->node, &client->expulsion);
 }

@@ -30,7 +30,7 @@ struct client {
     struct client_socket *socket; /* NULL once it is closed */
     bool greeted, restating;
     bool registering; /* later calls may depend on it, so they wait in the socket */
-    bool closing, closed, expelled;
+    bool closing, closed, expelled, kicked;
     uint64_t close_serial; /* of its Close call, or 0 */
     struct list pending;   /* calls that wait for their answer */
     unsigned pending_count, releases;
@@ -51,7 +51,7 @@ struct client {
     uint64_t descriptors, mapped_bytes; /* that its regions hold */
     unsigned port_count, mirror_count;
     unsigned unreleased; /* regions */
-    uint64_t requests, bytes;
+    uint64_t requests, failed_requests, bytes;
 };
 
 struct client *client_new(struct node *node, struct listening *arrived_on, pid_t pid, uid_t uid);

@@ -1,5 +1,7 @@
 #include "daemon/control/json.h"
 
+#include <stdio.h>
+
 #include "proto/text.h"
 
 json_t *json_text_or_null(const char *text)
@@ -30,4 +32,17 @@ json_t *json_path(uint32_t path)
 const char *memory_kind(const struct region *region)
 {
     return region->gpu ? "gpu" : region->ways & WAY_FILE ? "file" : "host";
+}
+
+json_t *json_node_name(const struct node_id *id)
+{
+    char hex[2 * sizeof(id->bytes) + 1];
+    for (size_t i = 0; i < sizeof(id->bytes); i++)
+        snprintf(hex + 2 * i, 3, "%02x", id->bytes[i]);
+    return json_string(hex);
+}
+
+void json_set_number(json_t *object, const char *key, uint64_t number)
+{
+    json_object_set_new(object, key, json_integer((json_int_t)number));
 }

@@ -33,15 +33,6 @@ static const char *state_name(const struct transfer *transfer)
     return transfer->flow ? "queued" : "waiting";
 }
 
-static const char *peer_address(const struct transfer *transfer)
-{
-    const struct side *sides[] = {&transfer->src, &transfer->dst, &transfer->word};
-    for (size_t i = 0; i < ARRAY_SIZE(sides); i++)
-        if (side_link(sides[i]))
-            return side_link(sides[i])->address;
-    return NULL;
-}
-
 static json_t *describe_transfer(const struct node *node, const struct transfer *transfer)
 {
     const struct ring_request *request = &transfer->request;
@@ -50,15 +41,17 @@ static json_t *describe_transfer(const struct node *node, const struct transfer 
                      "priority", priority_name(request->priority), "state", state_name(transfer),
                      "done_bytes", (json_int_t)transfer_bytes_in_place(transfer), "bytes",
                      (json_int_t)request->size, "path", json_path(transfer->plan.path), "peer",
-                     json_text_or_null(peer_address(transfer)), "age_ms",
+                     json_text_or_null(transfer_peer(transfer)), "age_ms",
                      (double)(node->now - transfer->started) / (double)MILLISECOND);
 }
 
-json_t *report_transfers(struct node *node)
+json_t *report_transfers(struct node *node, const struct tenant *viewer)
 {
     json_t *rows = json_array();
     json_int_t omitted = 0;
     list_for_each (struct transfer, transfer, &node->transfers, in_node) {
+        if (!tenant_may_see(viewer, transfer->client->tenant))
+            continue;
         if (json_array_size(rows) < ROWS_MAX)
             json_array_append_new(rows, describe_transfer(node, transfer));
         else

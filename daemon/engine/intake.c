@@ -11,6 +11,7 @@
 #include "daemon/control/client.h"
 #include "daemon/device/device.h"
 #include "daemon/engine/spread.h"
+#include "daemon/monitor/monitor.h"
 #include "proto/shm.h"
 
 #define TAKEN_EACH_TURN BATCH_MAX
@@ -285,6 +286,7 @@ void intake_publish(struct client *client)
 void intake_count(struct client *client, uint32_t completed, enum cause cause)
 {
     client->requests += completed;
+    client->failed_requests += cause ? completed : 0;
     client->node->counters.requests += completed;
     client->node->counters.failed_requests += cause ? completed : 0;
 }
@@ -340,6 +342,8 @@ void intake_refuse(struct client *client, const struct ring_request *request, co
     for (uint32_t i = 0; i < (batch ? batch->count : 1); i++)
         intake_complete(&client->intake, batch ? batch->ids[i] : request->id, &result);
     intake_count(client, batch ? batch->count : 1, cause);
+    if (cause)
+        recent_note(client, request, &result, batch ? batch->count : 1, NULL);
     announce(client, request, cause);
 }
 

@@ -2,6 +2,8 @@
 #include "daemon/control/client.h"
 #include "daemon/engine/chunk.h"
 #include "daemon/engine/spread.h"
+#include "daemon/monitor/monitor.h"
+#include "daemon/peers/link.h"
 
 #define PREFETCHED_RESULTS 12U
 
@@ -11,6 +13,15 @@ uint64_t transfer_bytes_in_place(const struct transfer *transfer)
     list_for_each (struct chunk, chunk, &transfer->chunks, in_transfer)
         bytes = MIN(bytes, chunk->position);
     return bytes;
+}
+
+const char *transfer_peer(const struct transfer *transfer)
+{
+    const struct side *sides[] = {&transfer->src, &transfer->dst, &transfer->word};
+    for (size_t i = 0; i < ARRAY_SIZE(sides); i++)
+        if (side_link(sides[i]))
+            return side_link(sides[i])->address;
+    return NULL;
 }
 
 /* Work that was finished before it could be stopped has succeeded. */
@@ -102,6 +113,10 @@ void transfer_report(struct transfer *transfer)
     if (result.cause == CAUSE_RETRY)
         return;
     client->bytes += transfer->request.op == RING_COPY ? result.value : 0;
+    if (unlikely(result.cause || result.finished - result.started > client->node->options.slow_request) &&
+        !(transfer->batch && splits_batch(result.cause)))
+        recent_note(client, &transfer->request, &result, transfer->batch ? transfer->batch->count : 1,
+                    transfer_peer(transfer));
     if (transfer->batch) {
         report_batch(transfer, result);
         return;

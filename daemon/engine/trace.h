@@ -5,7 +5,8 @@
 
 struct chunk;
 struct node;
+struct tenant;
 
 /* The chunk has just finished its present step. */
 void trace_step(const struct chunk *chunk);
-json_t *trace_report(const struct node *node);
+json_t *trace_report(struct node *node, const struct tenant *viewer);

@@ -121,4 +121,6 @@ static inline bool transfer_has_own_source(const struct transfer *transfer)
 
 /* report.c */
 uint64_t transfer_bytes_in_place(const struct transfer *transfer);
+/* The address of the other node, or NULL. */
+const char *transfer_peer(const struct transfer *transfer);
 void transfer_report(struct transfer *transfer);

@@ -122,7 +122,7 @@ class Client(Resource):
         return region, 0
 
     def _register(self, arrays: list[Array], flags: int, findable: bool) -> list[Region]:
-        ranges = (c.Range * len(arrays))(*[(array.address, array.span) for array in arrays])
+        ranges = (c.Range * len(arrays))(*[c.Range(array.address, array.span) for array in arrays])
         pointers = (ctypes.c_void_p * len(arrays))()
         with using(self):
             check(lib.gpurdma_register_batch(self._pointer, ranges, len(arrays), flags, pointers))
@@ -223,7 +223,7 @@ class Client(Resource):
             )
 
     def prepare(self, destinations: Sequence[Any], source: Any) -> Prepared:
-        if not isinstance(destinations, (list, tuple)):
+        if not isinstance(destinations, list | tuple):
             raise TypeError("prepare takes a list of destinations; put a single one in brackets")
         return Prepared(self, destinations, source)
 
@@ -242,9 +242,9 @@ class Client(Resource):
             check(lib.gpurdma_lease_open(self._pointer, ctypes.byref(lease)))
         return lease.value
 
-    def close_lease(self, lease: int, **options: Unpack[Options]) -> Request:
+    def close_lease(self, number: int, **options: Unpack[Options]) -> Request:
         """Once the request has succeeded, copies that name the lease touch nothing."""
-        return Submission(self).submit(options, lib.gpurdma_lease_close, self._pointer, word(lease, "lease"))
+        return Submission(self).submit(options, lib.gpurdma_lease_close, self._pointer, word(number, "lease"))
 
     def poll(self, timeout: float | None = 0) -> int:
         """Finishes the requests that have ended, which runs their callbacks, and returns how many."""

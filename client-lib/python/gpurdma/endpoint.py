@@ -42,10 +42,10 @@ def _selector(tag: int | None, mask: int) -> tuple[int, int]:
 
 def _ranges(submission: Submission, buffers: Any, written: bool) -> tuple[Any, int]:
     """A list or tuple is a vector of buffers."""
-    each = buffers if isinstance(buffers, (list, tuple)) else [buffers]
+    each = buffers if isinstance(buffers, list | tuple) else [buffers]
     arrays = [dense(buffer, "buffer", written) for buffer in each]
     submission.arrays += arrays
-    return (c.Range * len(arrays))(*[(array.address, array.span) for array in arrays]), len(arrays)
+    return (c.Range * len(arrays))(*[c.Range(array.address, array.span) for array in arrays]), len(arrays)
 
 
 class Endpoint(Resource):

@@ -217,34 +217,34 @@ class Group(Resource):
     def _is_root(self, root: int) -> bool:
         return word(root, "root", 31) == self.rank
 
-    def allreduce(self, data: Any, op: Operation = "sum", out: Any = None, **options: Unpack[Options]) -> Request:
-        return self._run(lib.gpurdma_allreduce, data if out is None else out, data, (1, 1), options, op=op)
+    def allreduce(self, source: Any, op: Operation = "sum", out: Any = None, **options: Unpack[Options]) -> Request:
+        return self._run(lib.gpurdma_allreduce, source if out is None else out, source, (1, 1), options, op=op)
 
     def reduce(
-        self, data: Any, root: int, op: Operation = "sum", out: Any = None, **options: Unpack[Options]
+        self, source: Any, root: int, op: Operation = "sum", out: Any = None, **options: Unpack[Options]
     ) -> Request:
         blocks = (self._is_root(root), 1)
-        return self._run(lib.gpurdma_reduce, data if out is None else out, data, blocks, options, root, op=op)
+        return self._run(lib.gpurdma_reduce, source if out is None else out, source, blocks, options, root, op=op)
 
-    def reduce_scatter(self, out: Any, data: Any, op: Operation = "sum", **options: Unpack[Options]) -> Request:
-        return self._run(lib.gpurdma_reduce_scatter, out, data, (1, self.size), options, op=op)
+    def reduce_scatter(self, out: Any, source: Any, op: Operation = "sum", **options: Unpack[Options]) -> Request:
+        return self._run(lib.gpurdma_reduce_scatter, out, source, (1, self.size), options, op=op)
 
-    def broadcast(self, data: Any, root: int, **options: Unpack[Options]) -> Request:
-        return self._run(lib.gpurdma_broadcast, data, data, (1, self._is_root(root)), options, root)
+    def broadcast(self, source: Any, root: int, **options: Unpack[Options]) -> Request:
+        return self._run(lib.gpurdma_broadcast, source, source, (1, self._is_root(root)), options, root)
 
-    def allgather(self, out: Any, data: Any, **options: Unpack[Options]) -> Request:
-        return self._run(lib.gpurdma_allgather, out, data, (self.size, 1), options)
+    def allgather(self, out: Any, source: Any, **options: Unpack[Options]) -> Request:
+        return self._run(lib.gpurdma_allgather, out, source, (self.size, 1), options)
 
-    def gather(self, out: Any, data: Any, root: int, **options: Unpack[Options]) -> Request:
+    def gather(self, out: Any, source: Any, root: int, **options: Unpack[Options]) -> Request:
         """Only the root has an `out`."""
-        return self._run(lib.gpurdma_gather, out, data, (self.size * self._is_root(root), 1), options, root)
+        return self._run(lib.gpurdma_gather, out, source, (self.size * self._is_root(root), 1), options, root)
 
-    def scatter(self, out: Any, data: Any, root: int, **options: Unpack[Options]) -> Request:
-        """Only the root has `data`."""
-        return self._run(lib.gpurdma_scatter, out, data, (1, self.size * self._is_root(root)), options, root)
+    def scatter(self, out: Any, source: Any, root: int, **options: Unpack[Options]) -> Request:
+        """Only the root has `source`."""
+        return self._run(lib.gpurdma_scatter, out, source, (1, self.size * self._is_root(root)), options, root)
 
-    def alltoall(self, out: Any, data: Any, **options: Unpack[Options]) -> Request:
-        return self._run(lib.gpurdma_alltoall, out, data, (self.size, self.size), options)
+    def alltoall(self, out: Any, source: Any, **options: Unpack[Options]) -> Request:
+        return self._run(lib.gpurdma_alltoall, out, source, (self.size, self.size), options)
 
     def _block_bytes(self, array: Array, counts: Any) -> Any:
         counts = integers(counts, "counts")
@@ -252,14 +252,14 @@ class Group(Resource):
             raise _invalid(f"the counts {counts.view('int64')} are not one a rank, or leave the shape {array.shape}")
         return counts * array.dtype.itemsize
 
-    def alltoallv(self, out: Any, out_counts: Any, data: Any, counts: Any, **options: Unpack[Options]) -> Request:
+    def alltoallv(self, out: Any, out_counts: Any, source: Any, counts: Any, **options: Unpack[Options]) -> Request:
         """The blocks lie end to end, and their counts are in elements."""
-        output, source = dense(out, "output", True), dense(data, "input", False)
-        if output.dtype != source.dtype:
-            raise _invalid(f"the types differ: the output is {output.dtype.name}, the input {source.dtype.name}")
-        into, out_of = self._block_bytes(output, out_counts), self._block_bytes(source, counts)
-        sides = (output.address, into.ctypes.data, None, source.address, out_of.ctypes.data, None)
-        return self._start(lib.gpurdma_alltoallv, [output, source], options, *sides, _TYPES["uint8"])
+        output, origin = dense(out, "output", True), dense(source, "input", False)
+        if output.dtype != origin.dtype:
+            raise _invalid(f"the types differ: the output is {output.dtype.name}, the input {origin.dtype.name}")
+        into, out_of = self._block_bytes(output, out_counts), self._block_bytes(origin, counts)
+        sides = (output.address, into.ctypes.data, None, origin.address, out_of.ctypes.data, None)
+        return self._start(lib.gpurdma_alltoallv, [output, origin], options, *sides, _TYPES["uint8"])
 
     def barrier(self, **options: Unpack[Options]) -> Request:
         return self._start(lib.gpurdma_barrier, [], options)

@@ -34,10 +34,11 @@ class Side:
     shape: tuple[int, ...]
     _dtype: DType
     _typed: bool
+    _regions: Sequence[Region]
 
     @property
     def client(self) -> Client:
-        raise NotImplementedError
+        return self._regions[0]._client
 
     def _layout(self, submission: Submission) -> c.Layout:
         raise NotImplementedError
@@ -75,11 +76,7 @@ class View(Side):
         self, region: Region, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, typed: bool
     ) -> None:
         self.region, self.offset, self.shape, self.strides = region, offset, shape, strides
-        self._dtype, self._typed = dtype, typed
-
-    @property
-    def client(self) -> Client:
-        return self.region._client
+        self._dtype, self._typed, self._regions = dtype, typed, (region,)
 
     def _layout(self, submission: Submission) -> c.Layout:
         layout = c.Layout(region=submission.use(self.region), offset=self.offset if self.nbytes else 0)
@@ -111,7 +108,7 @@ class View(Side):
 
     def __getitem__(self, key: Any) -> Any:
         keys = key if isinstance(key, tuple) else (key,)
-        if keys and (isinstance(keys[0], (list, range)) or getattr(keys[0], "ndim", 0)):
+        if keys and (isinstance(keys[0], list | range) or int(getattr(keys[0], "ndim", 0)) > 0):
             return Pages([self._slice((slice(None), *keys[1:]))], keys[0])._without_layers()
         return self._slice(keys)
 
@@ -158,10 +155,6 @@ class Pages(Side):
         self.shape = self.shape[1:]
         return self
 
-    @property
-    def client(self) -> Client:
-        return self._first.client
-
     def _layout(self, submission: Submission) -> c.Layout:
         first = self._first
         if not self.nbytes:
@@ -178,12 +171,7 @@ class _Table(Side):
     """Plain bytes that a table of three numbers a row describes."""
 
     _dtype, _typed = DType("uint8", 1), False
-    _regions: list[Region]
     _table: Any
-
-    @property
-    def client(self) -> Client:
-        return self._regions[0]._client
 
 
 def _dense_bytes(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, what: str) -> int:
@@ -243,9 +231,9 @@ class Fields(_Table):
 def _side_of(submission: Submission, value: Any, role: str) -> Side:
     """An array outside every region is registered for this call alone."""
     if isinstance(value, Side):
-        if role == "destination" and isinstance(value, View) and not value.region._writable:
-            value.region._check()
-            raise _error(errno.EACCES, "the destination is read-only; it needs a writable array or token")
+        if role == "destination":
+            for region in value._regions:
+                region._require_writable(role)
         return value
     array = describe(value)
     if role == "destination":

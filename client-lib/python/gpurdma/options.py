@@ -132,6 +132,7 @@ class Submission:
             opts.flags |= c.ON_STREAM
             self._on_stream = True
         elif name == "signal":
+            value.region._require_writable("signal's region")
             opts.signal = c.SIGNAL_ADD if value.add else c.SIGNAL_SET
             opts.signal_region = self.use(value.region)
             opts.signal_offset = word(value.offset, "signal's offset")

@@ -99,6 +99,12 @@ class Region(Resource, View):
             weakref.finalize(self._exported, lambda: handle.release(pointer)).atexit = False
         self._array = self._exported = None
 
+    def _require_writable(self, role: str) -> None:
+        """The library cannot know that Python holds an array read-only."""
+        self._check()
+        if not self._writable:
+            raise _error(errno.EACCES, f"the {role} is read-only; it needs a writable array or token")
+
     def info(self) -> RegionInfo:
         """How the daemon reaches it, and why in no faster way."""
         info = c.RegionInfo()
@@ -154,6 +160,7 @@ class Region(Resource, View):
         return importlib.import_module("cupy").asarray(memory).view(self._dtype.name).reshape(self.shape)
 
     def _word_request(self, options: Options, function: Any, offset: int, *operands: int) -> Request:
+        self._require_writable("atomic's region")
         previous = ctypes.c_uint64()
         submission = Submission(self._client)
         numbers = (word(operand % 2**64 if -(2**63) <= operand < 0 else operand, "operand") for operand in operands)

@@ -37,13 +37,14 @@ def small_messages_do_not_overtake_large_ones() -> None:
 
 
 def a_synchronous_send_waits_for_its_probed_receive() -> None:
-    send = WORLD.issend({"from": RANK}, ACROSS, 2)
-    status = MPI.Status()
+    send = WORLD.Issend(pattern(RANK, 8), ACROSS, 2)
+    status, got = MPI.Status(), bytearray(8)
     WORLD.Probe(ACROSS, MPI.ANY_TAG, status)
     assert status.tag == 2
     assert not send.Test()
     WORLD.Barrier()
-    assert WORLD.recv(source=ACROSS, tag=2) == {"from": ACROSS}
+    WORLD.Recv(got, ACROSS, 2)
+    assert got == pattern(ACROSS, 8)
     send.Wait()
     WORLD.Barrier()
 

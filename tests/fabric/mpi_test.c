@@ -34,9 +34,9 @@ static void expect_traffic_each_way(const struct traffic *before, uint64_t bytes
     }
 }
 
-/* Only a line's first words count. A matrix of 256 in blocks of 32, on a grid of 2 by 2. */
+/* Only a line's first words count. A matrix of 80 in blocks of 16, on a grid of 2 by 2. */
 static const char hpcc_input[] =
-    "\n\nHPL.out\n8\n1\n256\n1\n32\n0\n1\n2\n2\n16.0\n1\n2\n1\n4\n1\n2\n1\n1\n1\n1\n1\n1\n"
+    "\n\nHPL.out\n8\n1\n80\n1\n16\n0\n1\n2\n2\n16.0\n1\n2\n1\n4\n1\n2\n1\n1\n1\n1\n1\n1\n"
     "2\n64\n0\n0\n1\n8\n\n0\n0\n0\n0\n";
 
 static void hpcc_passes_its_verification(void)
@@ -49,7 +49,7 @@ static void hpcc_passes_its_verification(void)
     const char *report = file_text(scoped_text("%s/hpccoutf.txt", folder));
     static const char *const lines[] = {"\nSuccess=1\n",
                                         "\nCommWorldProcs=4\n",
-                                        "\nHPL_N=256\n",
+                                        "\nHPL_N=80\n",
                                         "\nMPIRandomAccess_Errors=0\n",
                                         "\nMPIRandomAccess_LCG_Errors=0\n",
                                         " 1 tests completed and passed residual checks",

@@ -57,7 +57,7 @@ static struct step_result *pinned_results(size_t count)
 
 static void start_kernel(struct performance *performance, size_t result_count)
 {
-    const struct party *party = performance->party;
+    const struct device_party *party = performance->party;
     performance->results = pinned_results(result_count);
     must_cuda(cuda_driver()->cuStreamCreate((CUstream *)&performance->stream, CU_STREAM_NON_BLOCKING));
     kernel_launch(
@@ -83,9 +83,9 @@ struct host_thread {
     bool joined;
 };
 
-struct party *party_new(const struct daemon *daemon, enum memory kind, size_t bytes)
+struct device_party *device_party_new(const struct daemon *daemon, enum memory kind, size_t bytes)
 {
-    struct party *party = scoped_alloc(sizeof(*party));
+    struct device_party *party = scoped_alloc(sizeof(*party));
     party->on_gpu = kind >= MEMORY_GPU;
 #ifdef HAVE_CUDA
     if (party->on_gpu)
@@ -99,7 +99,8 @@ struct party *party_new(const struct daemon *daemon, enum memory kind, size_t by
     return party;
 }
 
-void party_open(struct party *party, const struct party *other, unsigned queues, unsigned depth)
+void device_party_open(struct device_party *party, const struct device_party *other, unsigned queues,
+                       unsigned depth)
 {
     party->regions[FAR] = buffer_attach(party->client, other->data, READ_WRITE);
     party->regions[FAR_WORDS] = buffer_attach(party->client, other->words, GPURDMA_WRITE);
@@ -123,8 +124,8 @@ static void *run_host_thread(void *argument)
     return NULL;
 }
 
-struct performance *performance_start(const struct party *party, const struct script *script, unsigned blocks,
-                                      unsigned threads)
+struct performance *performance_start(const struct device_party *party, const struct script *script,
+                                      unsigned blocks, unsigned threads)
 {
     size_t count = (size_t)blocks * threads;
     struct performance *performance = scoped_alloc(sizeof(*performance));
@@ -168,7 +169,7 @@ struct performance *performance_finish(struct performance *performance)
     return performance;
 }
 
-struct performance *perform(const struct party *party, const struct script *script, unsigned blocks,
+struct performance *perform(const struct device_party *party, const struct script *script, unsigned blocks,
                             unsigned threads)
 {
     return performance_finish(performance_start(party, script, blocks, threads));
@@ -198,8 +199,9 @@ uint64_t sum_of(const struct performance *performance, unsigned step)
     return sum;
 }
 
-uint64_t count_stale_words(const struct party *sender, const struct party *receiver, enum scope scope,
-                           unsigned rounds, unsigned blocks, unsigned threads, uint64_t bytes_each)
+uint64_t count_stale_words(const struct device_party *sender, const struct device_party *receiver,
+                           enum scope scope, unsigned rounds, unsigned blocks, unsigned threads,
+                           uint64_t bytes_each)
 {
     struct script *checks = SCRIPT(rounds, STEP(WAIT_SOME, BLOCK), STEP(VERIFY, BLOCK, .size = bytes_each),
                                    STEP(RESET, BLOCK), STEP(NOTIFY, BLOCK, TO_FAR), STEP(WAIT, BLOCK));

@@ -19,7 +19,7 @@ enum { OWN, FAR, FAR_WORDS, OWN_WORDS, PARTY_REGIONS };
 #define TO_FAR .dst = FAR, .src = OWN, .words = FAR_WORDS
 #define EACH(bytes) .size = (bytes), .stride = (bytes)
 
-struct party {
+struct device_party {
     gpurdma_client *client;
     struct buffer *data, *words; /* zeroed */
     gpurdma_region *regions[PARTY_REGIONS];
@@ -29,12 +29,13 @@ struct party {
 };
 
 /* With GPU data a kernel performs its scripts, and else host threads do. */
-struct party *party_new(const struct daemon *daemon, enum memory kind, size_t bytes);
+struct device_party *device_party_new(const struct daemon *daemon, enum memory kind, size_t bytes);
 /* Attaches the other's regions, and opens the queues. A depth of 0 is the default. */
-void party_open(struct party *party, const struct party *other, unsigned queues, unsigned depth);
+void device_party_open(struct device_party *party, const struct device_party *other, unsigned queues,
+                       unsigned depth);
 
 struct performance {
-    const struct party *party;
+    const struct device_party *party;
     struct script script;
     unsigned blocks, threads;
     struct step_result *results;
@@ -42,11 +43,11 @@ struct performance {
     struct host_thread *host_threads;
 };
 
-struct performance *performance_start(const struct party *party, const struct script *script, unsigned blocks,
-                                      unsigned threads);
+struct performance *performance_start(const struct device_party *party, const struct script *script,
+                                      unsigned blocks, unsigned threads);
 bool performance_has_ended(struct performance *performance);
 struct performance *performance_finish(struct performance *performance);
-struct performance *perform(const struct party *party, const struct script *script, unsigned blocks,
+struct performance *perform(const struct device_party *party, const struct script *script, unsigned blocks,
                             unsigned threads);
 
 /* Every thread that took the step had this status. */
@@ -57,8 +58,9 @@ uint64_t sum_of(const struct performance *performance, unsigned step);
 
 /* Each round, the first party's threads fill their bytes and put them with a notification; the second's check
  * them as soon as they see it, and answer. Returns how many words were wrong. */
-uint64_t count_stale_words(const struct party *sender, const struct party *receiver, enum scope scope,
-                           unsigned rounds, unsigned blocks, unsigned threads, uint64_t bytes_each);
+uint64_t count_stale_words(const struct device_party *sender, const struct device_party *receiver,
+                           enum scope scope, unsigned rounds, unsigned blocks, unsigned threads,
+                           uint64_t bytes_each);
 
 /* With CUDA. Loading a kernel waits for those that run, so all are loaded at once. */
 void kernel_launch(const char *name, unsigned blocks, unsigned threads, void *stream, void **parameters);

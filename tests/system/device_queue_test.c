@@ -9,7 +9,7 @@
 
 struct pair {
     struct daemon *near_daemon, *far_daemon;
-    struct party *near, *far;
+    struct device_party *near, *far;
 };
 
 static struct pair pair_new(const struct setting *setting, unsigned queues, unsigned depth)
@@ -18,14 +18,14 @@ static struct pair pair_new(const struct setting *setting, unsigned queues, unsi
     struct daemon_options options = {.arguments = WORDS("--peer-timeout", limit, "--restart-wait", limit)};
     struct pair pair = {.near_daemon = daemon_start(&options)};
     pair.far_daemon = setting->two_daemons ? daemon_start(&options) : pair.near_daemon;
-    pair.near = party_new(pair.near_daemon, setting->near, BYTES);
-    pair.far = party_new(pair.far_daemon, setting->far, BYTES);
-    party_open(pair.near, pair.far, queues, depth);
-    party_open(pair.far, pair.near, queues, depth);
+    pair.near = device_party_new(pair.near_daemon, setting->near, BYTES);
+    pair.far = device_party_new(pair.far_daemon, setting->far, BYTES);
+    device_party_open(pair.near, pair.far, queues, depth);
+    device_party_open(pair.far, pair.near, queues, depth);
     return pair;
 }
 
-static void expect_progress(const struct party *party, int status, uint64_t succeeded)
+static void expect_progress(const struct device_party *party, int status, uint64_t succeeded)
 {
     uint64_t count = UINT64_MAX;
     assert_int_equal(gpurdma_device_status(party->device, 0, &count), status);
@@ -40,7 +40,7 @@ static void expect_service(const struct pair *pair)
     assert_int_equal(buffer_word(pair->far->words, 0), before + 1);
 }
 
-static struct performance *start_waiting(const struct party *party, unsigned sender)
+static struct performance *start_waiting(const struct device_party *party, unsigned sender)
 {
     return performance_start(party, SCRIPT(1, STEP(WAIT_SOME, THREAD, .word = 7, .sender = sender)), 1, 1);
 }
@@ -142,7 +142,7 @@ static void bad_calls_post_nothing(void)
                 1, 1);
     for (unsigned step = 0; step < 3; step++)
         expect_status(performance, step, -EINVAL);
-    struct party other = *pair.near;
+    struct device_party other = *pair.near;
     other.view.queue_count = 0;
     expect_status(perform(&other, SCRIPT(1, STEP(NOTIFY, THREAD, TO_FAR)), 1, 1), 0, -EINVAL);
     other.view.format++;
@@ -371,7 +371,7 @@ static void closing_cancels_what_is_under_way(void)
     wait_until(daemon_counter(pair.near_daemon, "device_entries") == 10);
     must(gpurdma_device_close(pair.near->device));
     thaw(pair.far_daemon->pid);
-    party_open(pair.near, pair.far, 1, 0);
+    device_party_open(pair.near, pair.far, 1, 0);
     expect_service(&pair);
     assert_int_equal(buffer_word(pair.far->words, 0), 2);
 }

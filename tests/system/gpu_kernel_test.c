@@ -13,7 +13,7 @@
 struct pair {
     struct daemon *daemons[2];
     const char *trace;
-    struct party *near, *far;
+    struct device_party *near, *far;
 };
 
 /* On the double, an agent's kernels, memsets, 2D and same-GPU copies never get their turn. */
@@ -33,10 +33,10 @@ static struct pair pair_new(bool two_daemons, unsigned depth)
     struct pair pair = {.trace = scratch_file("trace", "")};
     pair.daemons[0] = daemon_without_cores(pair.trace);
     pair.daemons[1] = two_daemons ? daemon_without_cores(pair.trace) : pair.daemons[0];
-    pair.near = party_new(pair.daemons[0], MEMORY_GPU, BYTES);
-    pair.far = party_new(pair.daemons[1], MEMORY_GPU, BYTES);
-    party_open(pair.near, pair.far, BLOCKS, depth);
-    party_open(pair.far, pair.near, BLOCKS, depth);
+    pair.near = device_party_new(pair.daemons[0], MEMORY_GPU, BYTES);
+    pair.far = device_party_new(pair.daemons[1], MEMORY_GPU, BYTES);
+    device_party_open(pair.near, pair.far, BLOCKS, depth);
+    device_party_open(pair.far, pair.near, BLOCKS, depth);
     return pair;
 }
 
@@ -175,7 +175,7 @@ static void spinning_kernels_are_released(void)
     must(gpurdma_device_close(pair.near->device));
     expect_status(performance_finish(waiting), 0, -ECANCELED);
 
-    party_open(pair.near, pair.far, BLOCKS, 0);
+    device_party_open(pair.near, pair.far, BLOCKS, 0);
     waiting = performance_start(pair.far, wait, BLOCKS, THREADS);
     client_close(pair.far->client);
     expect_status(performance_finish(waiting), 0, -ECANCELED);
@@ -236,8 +236,9 @@ static void deliver(struct child *parent, const void *argument)
 {
     (void)parent;
     const struct delivery *delivery = argument;
-    struct party *party = party_new(&(struct daemon){.socket = delivery->socket}, MEMORY_SHARED, 4 * KIB);
-    party_open(party, party, 1, 0);
+    struct device_party *party =
+        device_party_new(&(struct daemon){.socket = delivery->socket}, MEMORY_SHARED, 4 * KIB);
+    device_party_open(party, party, 1, 0);
     struct performance *checking =
         performance_start(party,
                           SCRIPT(1, STEP(WAIT_SOME, THREAD), STEP(VERIFY, THREAD, .size = 8),

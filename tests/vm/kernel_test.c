@@ -12,10 +12,10 @@ static void kernels_talk_over_verbs(void)
                                      .arguments = WORDS("--peer-timeout", "40000", "--staging-bytes", "8M"),
                                      .environment = WORDS("CUDA_DOUBLE_SM_DELAY_US=3600000000")};
     struct daemon *first = daemon_start(&options), *second = daemon_start(&options);
-    struct party *near = party_new(first, MEMORY_GPU, 64 * KIB),
-                 *far = party_new(second, MEMORY_GPU, 64 * KIB);
-    party_open(near, far, BLOCKS, 64);
-    party_open(far, near, BLOCKS, 64);
+    struct device_party *near = device_party_new(first, MEMORY_GPU, 64 * KIB),
+                        *far = device_party_new(second, MEMORY_GPU, 64 * KIB);
+    device_party_open(near, far, BLOCKS, 64);
+    device_party_open(far, near, BLOCKS, 64);
     require(region_info(far->data->region).ways & GPURDMA_WAY_DIRECT);
     must(copy_now(near->client, near->regions[FAR], 0, near->regions[OWN], 0, 8,
                   OPTS(.require_channels = GPURDMA_CHANNEL_VERBS)));

@@ -182,12 +182,22 @@ static int put_on_stream(struct deferred *deferred, gpurdma_request *requests)
     return 0;
 }
 
+static bool has_no_gpu_waits(void *streams)
+{
+    return !((const struct streams *)streams)->gpu_waits;
+}
+
 int deferred_submit(struct deferred *deferred, int status, gpurdma_request *requests)
 {
     struct progress *progress = &deferred->streams->client->progress;
     if (status == 0 && deferred->on_stream)
         status = take_pinned(deferred);
     progress_lock(progress);
+    while (status == 0 && deferred->on_stream && deferred->streams->gpu_waits) {
+        progress_unlock(progress);
+        progress_await(progress, -1, has_no_gpu_waits, deferred->streams);
+        progress_lock(progress);
+    }
     if (status == 0)
         status = deferred_begin_locals(deferred, requests);
     if (status == 0) {

@@ -90,7 +90,7 @@ static bool is_idle(void *argument)
 {
     struct streams *streams = argument;
     if (!list_empty(&streams->deferred) || !list_empty(&streams->signal_waits) ||
-        streams->check_state == CHECK_RUNNING)
+        streams->check_state == CHECK_RUNNING || streams->gpu_waits)
         return false;
     alarm_clear(&streams->client->progress, &streams->check_due);
     progress_remove_driver(&streams->client->progress, &streams->driver);
@@ -144,6 +144,35 @@ int streams_get(gpurdma_client *client, struct streams **streams)
     *streams = client->streams;
     progress_unlock(&client->progress);
     return *streams ? 0 : fail_memory();
+}
+
+bool streams_are_held(const gpurdma_client *client)
+{
+    if (!client->streams)
+        return false;
+    list_for_each (struct deferred, deferred, &client->streams->polled, polled)
+        if (deferred->on_stream && !deferred_is_captured(deferred))
+            return true;
+    return false;
+}
+
+bool streams_begin_gpu_wait(gpurdma_client *client)
+{
+    struct streams *streams;
+    progress_lock(&client->progress);
+    bool may_wait = streams_get(client, &streams) == 0 && !streams_are_held(client);
+    if (may_wait)
+        streams->gpu_waits++;
+    progress_unlock(&client->progress);
+    return may_wait;
+}
+
+void streams_end_gpu_wait(gpurdma_client *client)
+{
+    progress_lock(&client->progress);
+    client->streams->gpu_waits--;
+    progress_announce(&client->progress);
+    progress_unlock(&client->progress);
 }
 
 struct forgotten {

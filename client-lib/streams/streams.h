@@ -1,5 +1,4 @@
-/* What the rest of the library asks of stream order. Call without the progress lock, but for
- * streams_have_waiting. */
+/* What the rest of the library asks of stream order. Call without the progress lock, unless it says so. */
 #pragma once
 
 #include "client-lib/client.h"
@@ -68,6 +67,14 @@ struct collective_call;
  */
 int collective_on_stream(gpurdma_group *group, const struct collective_call *call,
                          const struct gpurdma_copy_opts *opts, gpurdma_request *request);
+
+/* Around a chore's CUDA call that waits for all GPU work, as closing an import does. It must be left for
+ * later if the first returns false: a held stream may be waiting for chores. Until the second, none is held
+ * anew. */
+bool streams_begin_gpu_wait(gpurdma_client *client);
+void streams_end_gpu_wait(gpurdma_client *client);
+/* With the lock: whether a request is on a stream. */
+bool streams_are_held(const gpurdma_client *client);
 
 /* Cancels and awaits the requests that use an object which is about to go. */
 void streams_forget(gpurdma_client *client, const void *object, enum cause cause);

@@ -135,6 +135,25 @@ static void run_collectives(struct rank *rank)
     }
 }
 
+/* Closing rank 0's buffer would wait for rank 1's stream, which waits for the group. */
+static void release_what_a_held_rank_has_open(struct rank *rank)
+{
+    struct buffer *open = buffer_new(rank->client, MEMORY_GPU_INTERIOR, 256 * KIB, 0);
+    gpurdma_request request;
+    must(gpurdma_allreduce(rank->group, open->address, open->address, open->size, GPURDMA_UINT8, GPURDMA_SUM,
+                           NULL, &request));
+    must(result_of(rank->client, request));
+    if (rank->number != 0)
+        must(gpurdma_barrier(rank->group, ON(rank->lane), &request));
+    exchange(rank, (struct gpurdma_address){0}, (struct gpurdma_address[RANKS]){0});
+    if (rank->number == 0) {
+        buffer_release(open);
+        must(gpurdma_barrier(rank->group, NULL, &request));
+    }
+    must(result_of(rank->client, request));
+    lane_finish(rank->lane);
+}
+
 /* Rank 1 cancels before its turn, and the others' streams are let go. */
 static void break_the_group(struct rank *rank)
 {
@@ -169,6 +188,7 @@ static void be_a_rank(struct child *parent, const void *argument)
     exchange(&rank, own, all);
     must(gpurdma_group_connect(rank.group, &all[0]));
     run_collectives(&rank);
+    release_what_a_held_rank_has_open(&rank);
     break_the_group(&rank);
     gpurdma_group_close(rank.group);
 }
@@ -185,7 +205,7 @@ static void ranks_talk_in_stream_order(const void *setting)
         snprintf(start.socket, sizeof(start.socket), "%s", (i + 1 < RANKS ? first : last)->socket);
         ranks[i] = child_start(be_a_rank, &start, sizeof(start), NULL);
     }
-    for (int exchanges = 0; exchanges < 4; exchanges++) {
+    for (int exchanges = 0; exchanges < 5; exchanges++) {
         for (int i = 0; i < RANKS; i++)
             child_receive(ranks[i], &all[i], sizeof(*all));
         for (int i = 0; i < RANKS; i++)

@@ -5,6 +5,7 @@
 #include "client-lib/groups/deposit.h"
 #include "client-lib/groups/faults.h"
 #include "client-lib/groups/plans.h"
+#include "client-lib/streams/streams.h"
 #include "proto/shm.h"
 
 static void mark_held(const gpurdma_group *group, unsigned local, unsigned slot, bool held)
@@ -25,6 +26,22 @@ static void close_view(gpurdma_group *group, unsigned local, unsigned slot)
     *view = (struct view){0};
 }
 
+/* Closing an import waits for the GPU, and so for a held stream, which may be waiting for this errand. */
+static bool try_to_close_view(gpurdma_group *group, unsigned local, unsigned slot)
+{
+    bool waits = group->mates[local].views[slot].import;
+    if (waits && !streams_begin_gpu_wait(group->client)) {
+        progress_lock(group->progress);
+        group->windows.views_stale = true;
+        progress_unlock(group->progress);
+        return false;
+    }
+    close_view(group, local, slot);
+    if (waits)
+        streams_end_gpu_wait(group->client);
+    return true;
+}
+
 static uint64_t window_id(const gpurdma_group *group, unsigned local, unsigned slot)
 {
     return __atomic_load_n(&group->mates[local].page->windows[slot].id, __ATOMIC_ACQUIRE);
@@ -35,12 +52,12 @@ static void close_stale(gpurdma_group *group)
     for (unsigned local = 0; local < group->mate_count; local++)
         for (unsigned slot = 0; slot < WINDOWS_MAX; slot++)
             if (group->mates[local].views[slot].id != window_id(group, local, slot))
-                close_view(group, local, slot);
+                try_to_close_view(group, local, slot);
 }
 
 void views_drop_stale(gpurdma_group *group)
 {
-    if (group->errand.busy || group->closing)
+    if (group->errand.busy || group->closing || streams_are_held(group->client))
         return;
     group->windows.views_stale = false;
     errand_start(group, close_stale, NULL);
@@ -70,7 +87,8 @@ static void open_view(gpurdma_group *group, unsigned local, const struct place *
 {
     unsigned slot = (unsigned)place->window;
     struct view *view = &group->mates[local].views[slot];
-    close_view(group, local, slot);
+    if (!try_to_close_view(group, local, slot))
+        return;
     view->id = place->id;
     struct window window = group->mates[local].page->windows[slot];
     __atomic_thread_fence(__ATOMIC_ACQUIRE); /* the copy is whole if the id still stands after it */

@@ -1,10 +1,8 @@
 /* How daemons find, authenticate, keep and lose each other. */
-#include <dirent.h>
-#include <limits.h>
 #include <netinet/in.h>
 #include <sys/resource.h>
-#include <sys/xattr.h>
 
+#include "tests/support/rails.h"
 #include "tests/support/support.h"
 #include "tests/system/mock_peer.h"
 
@@ -70,24 +68,6 @@ static void expect_refusal(const struct side *near, const struct side *far, cons
     gpurdma_region *region;
     must_fail(error, gpurdma_attach(near->client, text, &region));
     expect_words(gpurdma_last_error(), words_join(words, WORDS(address)));
-}
-
-/* Less the one that listens. */
-static unsigned tcp_connections(const struct daemon *daemon)
-{
-    char path[PATH_MAX];
-    snprintf(path, sizeof(path), "/proc/%d/fd", daemon->pid);
-    DIR *folder = opendir(path);
-    require(folder);
-    unsigned count = 0;
-    for (const struct dirent *entry; (entry = readdir(folder));) {
-        char protocol[32];
-        snprintf(path, sizeof(path), "/proc/%d/fd/%s", daemon->pid, entry->d_name);
-        count += getxattr(path, "system.sockprotoname", protocol, sizeof(protocol)) > 3 &&
-                 memcmp(protocol, "TCP", 3) == 0;
-    }
-    closedir(folder);
-    return count - 1;
 }
 
 static void wrong_key_is_told_on_both_sides(void)

@@ -29,7 +29,7 @@ static void *prepare(const struct series *series)
     return daemon;
 }
 
-static uint64_t processor_time(pid_t pid)
+uint64_t processor_time(pid_t pid)
 {
     clockid_t clock;
     struct timespec used;

@@ -31,6 +31,7 @@ static const struct {
     {"kernel", &kernel_rows},
     {"service", &service_rows},
     {"messages", &large_message_rows},
+    {"service", &rail_rows},
     // clang-format on
 };
 

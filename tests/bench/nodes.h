@@ -29,6 +29,9 @@ struct route {
 
 struct two_ends two_ends_new(const struct series *series, struct route route, struct end src, struct end dst);
 
+/* idle_rows.c: in ns, of all its threads. */
+uint64_t processor_time(pid_t pid);
+
 /* Waits for a request, which must have moved size bytes. */
 void await_bytes(gpurdma_client *client, gpurdma_request request, uint64_t size);
 

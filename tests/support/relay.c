@@ -37,6 +37,8 @@ struct relay {
     bool stopping;
     uint16_t target_port;
     uint64_t cut_every, stall_at, random;
+    void (*tap)(void *context, uint8_t *bytes, size_t size);
+    void *tap_context;
     struct relay_state state;
     struct connection *connections[CONNECTIONS_MAX];
 };
@@ -98,6 +100,8 @@ static bool pump(struct relay *relay, struct connection *connection, int side)
         ssize_t got = recv(from->socket, from->bytes, sizeof(from->bytes), MSG_DONTWAIT);
         if (got <= 0)
             return got < 0 && errno == EAGAIN;
+        if (relay->tap)
+            relay->tap(relay->tap_context, from->bytes, got);
         from->size = got;
         from->sent = 0;
     }
@@ -215,6 +219,14 @@ struct daemon *daemon_start_behind(struct relay *relay, const struct daemon_opti
     struct daemon *daemon = daemon_start(&behind);
     relay_forward_to(relay, daemon->address);
     return daemon;
+}
+
+void relay_tap(struct relay *relay, void (*tap)(void *context, uint8_t *bytes, size_t size), void *context)
+{
+    pthread_mutex_lock(&relay->lock);
+    relay->tap = tap;
+    relay->tap_context = context;
+    unlock_and_wake(relay);
 }
 
 unsigned relay_cut(struct relay *relay)

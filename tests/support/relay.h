@@ -12,6 +12,9 @@ void relay_forward_to(struct relay *relay, const char *address);
 /* Starts a daemon that advertises the relay, which forwards to it. */
 struct daemon *daemon_start_behind(struct relay *relay, const struct daemon_options *options);
 
+/* Has the relay's thread show it all that it reads, which it may alter. */
+void relay_tap(struct relay *relay, void (*tap)(void *context, uint8_t *bytes, size_t size), void *context);
+
 /* Resets every connection, and returns how many there were. */
 unsigned relay_cut(struct relay *relay);
 /* From now on resets each connection once it has carried between half and all of so many bytes; 0 stops. */

@@ -1,9 +1,13 @@
 /* One daemon in each of two guests, with two rails between them. The first guest owns the memory, and the
- * second makes the requests. Copies prefer rail 0, and the control connection is on rail 1. */
+ * second makes the requests. The control connection is on rail 1. */
+#include <netinet/ip.h>
+
+#include "tests/support/rails.h"
 #include "tests/support/support.h"
 
 #define SIZE (4 * MIB + 8191)
 #define PIECES 16
+#define TRAFFIC_CLASS 96
 
 static bool is_owner(void)
 {
@@ -42,10 +46,12 @@ static struct daemon *start_daemon(void)
     hear("key.ready");
     const char *own_key = scratch_path("key");
     require(run_program(WORDS("install", "-m", "600", key, own_key), NULL).status == 0);
-    return daemon_start(&(struct daemon_options){.verbs = true,
-                                                 .listen = scoped_text("%s:0", getenv("GUEST_ADDR1")),
-                                                 .key_file = own_key,
-                                                 .arguments = WORDS("--peer-timeout", "16000")});
+    return daemon_start(
+        &(struct daemon_options){.verbs = true,
+                                 .listen = scoped_text("%s:0", getenv("GUEST_ADDR1")),
+                                 .key_file = own_key,
+                                 .arguments = WORDS("--peer-timeout", "12000", "--service-level", "3",
+                                                    "--traffic-class", scoped_text("%d", TRAFFIC_CLASS))});
 }
 
 static struct daemon *daemon_here;
@@ -90,21 +96,31 @@ static void copy_pieces(gpurdma_client *client, gpurdma_region *dst, gpurdma_reg
     finish_pieces(client, requests);
 }
 
-static uint64_t bytes_sent_on_rail_0(void)
+static uint64_t bytes_sent_on(unsigned rail)
 {
-    return strtoull(file_text("/sys/class/net/eth0/statistics/tx_bytes"), NULL, 10);
+    return strtoull(file_text(scoped_text("/sys/class/net/eth%u/statistics/tx_bytes", rail)), NULL, 10);
 }
 
-static bool a_put_uses_rail_0(const struct buffer *source, gpurdma_region *far)
+/* Of one copy, as the interfaces count it. */
+static bool a_put_uses_both_rails(const struct buffer *source, gpurdma_region *far)
 {
-    uint64_t before = bytes_sent_on_rail_0();
-    copy_pieces(source->client, far, source->region);
-    return bytes_sent_on_rail_0() - before >= SIZE / PIECES;
+    uint64_t before[] = {bytes_sent_on(0), bytes_sent_on(1)};
+    must(copy_now(source->client, far, 0, source->region, 0, SIZE,
+                  OPTS(.require_channels = GPURDMA_CHANNEL_VERBS)));
+    return bytes_sent_on(0) - before[0] >= SIZE / 8 && bytes_sent_on(1) - before[1] >= SIZE / 8;
 }
 
-static void set_rail_0(const char *state)
+static void run(const char *const *command)
 {
-    require(run_program(WORDS("ip", "link", "set", "eth0", state), NULL).status == 0);
+    require(run_program(command, NULL).status == 0);
+}
+
+static bool has_packet_of_class(int raw_socket)
+{
+    for (struct iphdr header; recv(raw_socket, &header, sizeof(header), MSG_DONTWAIT) > 0;)
+        if (IPTOS_DSCP(header.tos) == TRAFFIC_CLASS)
+            return true;
+    return false;
 }
 
 static void bytes_cross_by_verbs(void)
@@ -115,7 +131,10 @@ static void bytes_cross_by_verbs(void)
     }
     struct buffer *buffer = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 0);
     gpurdma_region *far = attach(buffer->client, hear("cross"));
+    int raw_socket = must_sys(socket(AF_INET, SOCK_RAW | SOCK_CLOEXEC, IPPROTO_UDP));
     copy_pieces(buffer->client, buffer->region, far);
+    require(has_packet_of_class(raw_socket));
+    close(raw_socket);
     buffer_expect_all(buffer, 1);
     buffer_fill(buffer, 2);
     copy_pieces(buffer->client, far, buffer->region);
@@ -123,46 +142,71 @@ static void bytes_cross_by_verbs(void)
     require(daemon_counter(daemon_here, "verbs_bytes_written") >= SIZE);
     require(daemon_counter(daemon_here, "tcp_bytes_sent") == 0);
     require(daemon_counter(daemon_here, "tcp_bytes_received") == 0);
+    const char *count = scoped_text("rdma resource show qp | grep -c 'pid %d '", daemon_here->pid);
+    wait_until(strtol(run_program(WORDS("sh", "-c", count), NULL).out, NULL, 10) == 2L * PRIORITY_COUNT);
     let_owner_check("cross");
 }
 
-/* The owner cuts the rail, so the requester's port stays up and only the silence tells. */
-static void own_and_cut(void)
-{
-    struct buffer *buffer = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 1);
-    tell("cut", share(buffer->region, READ_WRITE));
-    hear("cut.now");
-    set_rail_0("down");
-    tell("cut.made", "");
-    hear("cut.done");
-    buffer_expect_all(buffer, 3);
-    tell("cut.checked", "");
-    set_rail_0("up"); /* or the daemon's exit waits for packets that cannot leave */
-}
-
-static void a_cut_rail_fails_no_request(void)
+/* Rail 0's packets go to a link address that nobody has, so that only the silence tells. Taking the interface
+ * down would do lasting harm: soft-RoCE then connects no more, whatever the program. */
+static void a_cut_rail_fails_no_request_and_is_taken_back(void)
 {
     if (is_owner()) {
-        own_and_cut();
+        own("cut", 4);
         return;
     }
     struct buffer *source = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 2);
     gpurdma_region *far = attach(source->client, hear("cut"));
-    wait_until(a_put_uses_rail_0(source, far));
+    wait_until(a_put_uses_both_rails(source, far));
     uint64_t retries = daemon_counter(daemon_here, "retries");
 
-    tell("cut.now", "");
-    const char *made = note_path("cut.made");
-    wait_until((copy_pieces(source->client, far, source->region), access(made, F_OK) == 0));
+    const char *peer = getenv("GUEST_PEER0");
+    struct process *cutting = process_start(WORDS("ip", "neighbour", "replace", peer, "dev", "eth0", "lladdr",
+                                                  "02:00:00:00:00:99", "nud", "permanent"),
+                                            NULL);
     buffer_fill(source, 3);
-    copy_pieces(source->client, far, source->region);
-    require(daemon_counter(daemon_here, "retries") > retries);
+    wait_until((copy_pieces(source->client, far, source->region),
+                daemon_counter(daemon_here, "retries") > retries && process_has_ended(cutting)));
+    buffer_fill(source, 0);
+    copy_pieces(source->client, source->region, far);
+    buffer_expect_all(source, 3);
+
+    wait_until(strstr(daemon_log(daemon_here), "rail rxe0:1 no longer reaches"));
+    run(WORDS("ip", "neighbour", "delete", peer, "dev", "eth0"));
+    buffer_fill(source, 4);
+    wait_until(rail_number(daemon_here, "rxe0:1", "peers") == 1 && a_put_uses_both_rails(source, far));
     let_owner_check("cut");
+}
+
+/* The owner's port goes down in mid-transfer, and stays so. */
+static void a_dead_port_does_not_hold_up_the_exit(void)
+{
+    if (is_owner()) {
+        struct buffer *buffer = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 1);
+        tell("port", share(buffer->region, READ_WRITE));
+        await_first_bytes(buffer, 5);
+        run(WORDS("ip", "link", "set", "eth0", "down"));
+        hear("port.done");
+        buffer_expect_all(buffer, 5);
+        tell("port.checked", "");
+    } else {
+        struct buffer *source = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 5);
+        gpurdma_region *far = attach(source->client, hear("port"));
+        wait_until((copy_pieces(source->client, far, source->region),
+                    rail_number(daemon_here, "rxe0:1", "peers") == 0));
+        let_owner_check("port");
+    }
+    uint64_t began = clock_now();
+    daemon_stop(daemon_here);
+    printf("the exit took %lu ms\n", ms_since(began));
+    require(ms_since(began) < PATIENCE_MS / 3);
 }
 
 int main(int argc, char **argv)
 {
-    const struct test_case cases[] = {CASE(bytes_cross_by_verbs), CASE(a_cut_rail_fails_no_request)};
+    const struct test_case cases[] = {CASE(bytes_cross_by_verbs),
+                                      CASE(a_cut_rail_fails_no_request_and_is_taken_back),
+                                      CASE(a_dead_port_does_not_hold_up_the_exit)};
     daemon_here = start_daemon();
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
 }

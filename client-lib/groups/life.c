@@ -170,6 +170,7 @@ void gpurdma_group_close(gpurdma_group *group)
     say_farewell(group);
     windows_close(group);
     fall_silent(group);
+    gpu_side_free(group);
     traffic_detach(group);
     group_free(group);
 }

@@ -148,28 +148,49 @@ static bool read_from_mate(gpurdma_group *group, struct lane *lane, int mate)
     return run->moved == block.bytes;
 }
 
+/* The daemon would keep hold of GPU memory outside any region, which its owner may free at any time. */
+static bool avoids_daemon(const gpurdma_group *group, bool on_gpu)
+{
+    return on_gpu && !group->run.small && !group->run.offers[group->local].exported;
+}
+
+static const uint8_t *source_of(const gpurdma_group *group, struct lane *lane, struct span piece)
+{
+    const struct run *run = &group->run;
+    if (piece.bytes == 0)
+        return NULL;
+    if (run->small)
+        return run->inputs[group->local] + piece.offset;
+    if (!swaps_blocks(run->call) && !avoids_daemon(group, run->input_on_gpu))
+        return run->call->input + piece.offset;
+    uint8_t *area = area_of(lane, group->local, AREA_INPUT);
+    lane_copy(lane, area, run->call->input + piece.offset, piece.bytes, run->input_on_gpu);
+    return area;
+}
+
 /* An empty block still has one message, so that a receiver that expects more learns of it. */
 static bool exchange_messages(gpurdma_group *group, struct lane *lane, int partner)
 {
     struct run *run = &group->run;
-    const struct collective_call *call = run->call;
-    bool sends = sends_to(&call->signature, group->rank, partner);
-    bool receives = sends_to(&call->signature, partner, group->rank);
+    bool sends = sends_to(&run->call->signature, group->rank, partner);
+    bool receives = sends_to(&run->call->signature, partner, group->rank);
     struct span out = sends ? block_for(group, partner) : (struct span){0};
     struct span in = receives ? block_from(group, partner) : (struct span){0};
     struct span sent = piece_of(run, out, HOST_AREA_BYTES), received = piece_of(run, in, HOST_AREA_BYTES);
-    const uint8_t *source =
-        sent.bytes ? (run->small ? run->inputs[group->local] : call->input) + sent.offset : NULL;
-    if (sends && receives && call->in_place && !run->small && call->signature.kind != ALLGATHER) {
-        lane_copy(lane, area_of(lane, group->local, AREA_INPUT), source, sent.bytes, run->input_on_gpu);
-        source = area_of(lane, group->local, AREA_INPUT);
-    }
+    const uint8_t *source = source_of(group, lane, sent);
+    uint8_t *output = received.bytes ? run->call->output + received.offset : NULL;
+    uint8_t *target = output && avoids_daemon(group, run->output_on_gpu)
+                          ? area_of(lane, group->local, AREA_ARRIVALS)
+                          : output;
     lane->tag = run->tag + run->moved / HOST_AREA_BYTES * STAGES_MAX;
     if (receives && (received.bytes > 0 || run->moved == 0))
-        lane_piece(lane, STEP_RECEIVE, partner, received.bytes ? call->output + received.offset : NULL,
-                   received.bytes, in.bytes);
+        lane_piece(lane, STEP_RECEIVE, partner, target, received.bytes, in.bytes);
     if (sends && (sent.bytes > 0 || run->moved == 0))
         lane_piece(lane, STEP_SEND, partner, source, sent.bytes, out.bytes);
+    if (target != output) {
+        lane_settle(lane);
+        lane_deliver(lane, output, target, received.bytes, true);
+    }
     run->moved += HOST_AREA_BYTES;
     return run->moved >= MAX(in.bytes, out.bytes);
 }

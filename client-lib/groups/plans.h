@@ -8,6 +8,12 @@ static inline bool is_reduction(unsigned kind)
     return kind == ALLREDUCE || kind == REDUCE || kind == REDUCE_SCATTER;
 }
 
+/* Whether what a rank receives overwrites what it has yet to send. */
+static inline bool swaps_blocks(const struct collective_call *call)
+{
+    return call->in_place && (call->signature.kind == ALLTOALL || call->signature.kind == ALLTOALLV);
+}
+
 static inline uint64_t block_bytes(const struct signature *signature)
 {
     return signature->count * reduce_type_bytes(signature->type);

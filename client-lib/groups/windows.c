@@ -5,6 +5,7 @@
 
 #include "client-lib/groups/deposit.h"
 #include "client-lib/groups/faults.h"
+#include "client-lib/groups/plans.h"
 #include "client-lib/mapping.h"
 #include "proto/shm.h"
 
@@ -218,8 +219,7 @@ static bool make_offer(gpurdma_group *group, enum memory_class memory)
     *offer = (struct offer){.memory = memory, .scratch = group->gpu.place, .input_bytes = call->input_bytes};
     for (unsigned local = 0; call->blocks && local < group->mate_count; local++)
         offer->blocks[local] = call->blocks[group->size + group->mates[local].rank];
-    bool swaps = call->in_place && (call->signature.kind == ALLTOALL || call->signature.kind == ALLTOALLV);
-    if (memory == CLASS_MIXED || swaps)
+    if (memory == CLASS_MIXED || swaps_blocks(call))
         return true;
     offer->exported =
         group->size == 1 ||
@@ -316,14 +316,19 @@ void groups_forget_region(gpurdma_region *region)
 
 void windows_close(gpurdma_group *group)
 {
-    struct gpu_side *gpu = &group->gpu;
     progress_lock(group->progress);
     for (unsigned slot = 0; group->formed && slot < WINDOWS_MAX; slot++)
         window_retire(group, slot);
     progress_unlock(group->progress);
+    if (group->gpu.work)
+        await_drained(group->progress);
+}
+
+void gpu_side_free(gpurdma_group *group)
+{
+    struct gpu_side *gpu = &group->gpu;
     if (!gpu->work)
         return;
-    await_drained(group->progress);
     if (gpu->region)
         gpurdma_release(gpu->region);
     if (gpu->scratch)

@@ -51,8 +51,10 @@ struct gpu_side {
  * false if it has to be called again, after an errand. */
 bool buffers_prepare(gpurdma_group *group);
 void window_retire(gpurdma_group *group, unsigned slot);
-/* Without the lock: closes all windows, waits a little for the mates to let go, and frees the GPU's side. */
+/* Without the lock: closes all windows, and waits a little for the mates to let go. */
 void windows_close(gpurdma_group *group);
+/* Without the lock, and after the endpoint is closed, which may have registered the scratch. */
+void gpu_side_free(gpurdma_group *group);
 /* Without the lock: the program is releasing the region, which is no longer lendable. */
 void groups_forget_region(gpurdma_region *region);
 

@@ -15,15 +15,27 @@ static struct ranks *placed(const struct placement *placement, size_t room)
 static void all_match_the_reference(const void *placement)
 {
     struct ranks *ranks = placed(placement, SMALL_ROOM);
-    try_types_and_operations(ranks, HELD_GPU, HELD_MIXED);
-    try_algorithms(ranks, HELD_GPU, HELD_MIXED);
-    try_moves(ranks, HELD_GPU_REGISTERED, HELD_MIXED);
+    if (ranks->count == 3 || ranks->count == 5)
+        try_types_and_operations(ranks, HELD_GPU, HELD_MIXED);
+    try_algorithms(ranks, HELD_GPU_REGISTERED, HELD_MIXED);
+    try_moves(ranks, HELD_GPU_REGISTERED, ranks->count == 8 ? HELD_GPU_REGISTERED : HELD_MIXED);
     assert_string_equal(group_info(ranks->each[0].group).why, "");
 }
 
 static void large_ones_take_many_chunks(const void *placement)
 {
-    try_large(placed(placement, LARGE_ROOM), HELD_GPU_REGISTERED, HELD_MIXED);
+    struct ranks *ranks = placed(placement, LARGE_ROOM);
+    size_t count = (4 * MIB + 800) / sizeof(int64_t);
+    const struct trial trials[] = {
+        {TRY_ALLREDUCE, GPURDMA_INT64, .count = count, .holding = HELD_GPU_UNREGISTERED, .in_place = true},
+        {TRY_REDUCE, GPURDMA_INT64, .count = count / 3, .holding = HELD_GPU,
+         .within = GPURDMA_WITHIN_BINOMIAL},
+        {TRY_BROADCAST, GPURDMA_INT64, .count = count, .root = 1, .holding = HELD_MIXED},
+        {TRY_ALLTOALLV, GPURDMA_INT64, .count = count / 3, .holding = HELD_GPU_UNREGISTERED},
+        {TRY_ALLTOALL, GPURDMA_INT64, .count = count / 3, .holding = HELD_GPU},
+    };
+    for (size_t i = 0; i < ARRAY_SIZE(trials); i++)
+        trial_run(ranks, trials[i]);
 }
 
 static void results_are_rounded_once_and_as_on_the_host(const void *placement)

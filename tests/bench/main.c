@@ -29,6 +29,7 @@ static const struct {
     {"planner", &gpu_layout_rows},
     {"messages", &small_message_rows},
     {"kernel", &kernel_rows},
+    {"collectives", &collective_rows},
     {"service", &service_rows},
     {"messages", &large_message_rows},
     {"service", &rail_rows},

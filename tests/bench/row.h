@@ -7,7 +7,7 @@
 #define PEER_SETTINGS_MAX 2
 #define NOTE_MAX 160
 
-enum unit { MIB_PER_SECOND, MILLION_PER_SECOND, MICROSECONDS, PERCENT, WRITES, MEBIBYTES };
+enum unit { MIB_PER_SECOND, MILLION_PER_SECOND, MICROSECONDS, NANOSECONDS, PERCENT, WRITES, MEBIBYTES };
 enum place { ON_HOST, IN_GUEST, ON_GPU };
 
 /* One series of measurements. What prepare makes lasts until its end. */
@@ -48,6 +48,8 @@ extern const struct rows copy_rows, idle_rows, verbs_rows, gpu_rows, gpu_layout_
     priority_rows, file_rows, choice_rows;
 extern const struct rows kernel_rows;
 extern const struct rows service_rows, rail_rows;
+extern const struct rows collective_rows;
+extern const struct rows service_rows;
 extern const struct rows large_message_rows;
 
 static inline double mib_per_second(uint64_t bytes, uint64_t nanoseconds)

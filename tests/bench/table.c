@@ -16,7 +16,8 @@ static const struct {
 } units[] = {
     [MIB_PER_SECOND] = {"MiB/s", 0, false}, [MILLION_PER_SECOND] = {"M/s", 3, false},
     [MICROSECONDS] = {"us", 1, true},       [PERCENT] = {"%", 2, true},
-    [WRITES] = {"writes", 3, true},         [MEBIBYTES] = {"MiB", 1, true},
+    [WRITES] = {"writes", 3, true},         [NANOSECONDS] = {"ns", 0, true},
+    [MEBIBYTES] = {"MiB", 1, true},
 };
 
 /* NAN where there is no figure. */

@@ -5,7 +5,7 @@ ifdef HAVE_LIBFABRIC
 PROVIDER := $(BUILD)/lib/libgpurdma-fi.so
 # libfabric unloads providers at exit, when a program that has not closed its domain still has their threads.
 PROVIDER_FLAGS = -shared -Wl,-z,nodelete $(if $(SANITIZE),,-Wl,-z,defs) -L$(BUILD)/lib -lgpurdma \
-                 -Wl,-rpath,'$$ORIGIN' -lfabric
+                 -Wl,-rpath,'$$ORIGIN:$$ORIGIN/..' -lfabric
 
 all: $(PROVIDER)
 

@@ -21,7 +21,8 @@ static const struct verb {
     const char *summary;
 } verbs[] = {
     {"status", verb_status, "", 0, "the daemon's state and counters (the default)"},
-    {"top", verb_top, "[job|client|peer|rail]", OPTION_COUNT | OPTION_SECONDS, "rates, live on a terminal"},
+    {"top", verb_top, "[job|client|peer|rail|visitor]", OPTION_COUNT | OPTION_SECONDS,
+     "rates, live on a terminal"},
     {"recent", verb_recent, "", 0, "the latest slow and failed requests"},
     {"doctor", verb_doctor, "[HOST:PORT]", OPTION_ROOT,
      "check the node, the daemon and its peers, or that one"},

@@ -28,6 +28,7 @@ static const struct view {
     {"clients", {"client"}, {"client", "pid", "uid", REQUEST_COLUMNS, "job"}},
     {"peers", {"node"}, {"peer", "up", TRAFFIC_COLUMNS}},
     {"rails", {"name", "address"}, {"name", "channel", "drained", TRAFFIC_COLUMNS}},
+    {"visitors", {"job", "uid", "node"}, {"peer", "uid", "bytes_per_s", "bytes", "job"}},
 };
 
 struct top {
@@ -161,7 +162,8 @@ static void print_frame(const struct top *top, const struct failure *trouble)
         int lines = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_row ? window.ws_row : 24;
         int each = (lines - 2) / (top->view ? 1 : (int)ARRAY_SIZE(views)) - 3;
         room = (size_t)MAX(each, 1);
-        puts(CLEAR_SCREEN "gpurdmactl top    j jobs   c clients   p peers   r rails   a all   q quit");
+        puts(CLEAR_SCREEN
+             "gpurdmactl top    j jobs   c clients   p peers   r rails   v visitors   a all   q quit");
         print_line(trouble->cause ? trouble->text : "");
     }
     json_t *shown = json_copy(top->frame);
@@ -252,8 +254,8 @@ int verb_top(const struct options *options, struct failure *failure)
 {
     struct top top = {options, .view = options->operand ? find_view(options->operand) : NULL};
     if (options->operand && !top.view)
-        return failure_set(failure, CAUSE_INVALID, "top takes job, client, peer or rail, not '%.60s'",
-                           options->operand);
+        return failure_set(failure, CAUSE_INVALID,
+                           "top takes job, client, peer, rail or visitor, not '%.60s'", options->operand);
     const char *terminal = getenv("TERM");
     bool live = isatty(STDOUT_FILENO) && terminal && strcmp(terminal, "dumb") != 0 && !options->json &&
                 !(options->given & OPTION_COUNT);

@@ -170,6 +170,8 @@ void flow_charge(struct flow *flow, unsigned priority, unsigned cost, uint32_t b
     struct node *node = flow->client->node;
     if (flow->share)
         share_charge(flow->share, priority, bytes);
+    if (flow->share && flow->key.link)
+        visits_count(flow->key.link, flow->client, bytes);
     flow->spent[priority] += cost;
     flow->load->spent[priority] += cost;
     node->engine.active_at[priority] = node->now;

@@ -8,7 +8,7 @@
 
 struct flow {
     struct flow_key {
-        const struct link *link;
+        struct link *link;
         uint64_t owner;
     } key;
     UT_hash_handle hh;

@@ -37,6 +37,8 @@ static const struct metric request_metrics[] = {
     {"requests_in_flight", "requests_in_flight", "Requests that are running"},
     {"clients", "clients", "Programs that are connected"},
     {0}};
+static const struct metric visitor_metrics[] = {
+    {"bytes_total", "bytes", "Bytes that a job on another node has copied to and from this one"}, {0}};
 static const struct metric traffic_metrics[] = {
     {"sent_bytes_total", "bytes_sent", "Payload sent"},
     {"received_bytes_total", "bytes_received", "Payload received"},
@@ -54,6 +56,10 @@ static const struct family families[] = {
      {{"client", "client"}, {"pid", "pid"}, {"uid", "uid"}, {"job_name", "job"}, {"tenant", "tenant"}},
      request_metrics},
     {"peers", "peer_", {{"peer", "peer"}, {"node", "node"}}, traffic_metrics},
+    {"visitors",
+     "visitor_",
+     {{"job_name", "job"}, {"uid", "uid"}, {"peer", "peer"}, {"node", "node"}},
+     visitor_metrics},
     {"rails", "rail_", {{"rail", "name"}, {"channel", "channel"}, {"address", "address"}}, traffic_metrics},
 };
 

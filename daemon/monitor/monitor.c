@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "daemon/monitor/visits.h"
+
 int monitor_open(struct node *node, struct failure *failure)
 {
     if (!(node->monitor = calloc(1, sizeof(*node->monitor))))
@@ -14,6 +16,7 @@ void monitor_close(struct node *node)
 {
     exporter_close(node->monitor->exporter);
     usage_close(node);
+    visits_close(node);
     free(node->monitor->recent);
     free(node->monitor);
 }

@@ -13,6 +13,7 @@ struct tenant;
 
 struct monitor {
     struct job *jobs;
+    struct visit *visitors;
     struct recent *recent;
     struct exporter *exporter; /* NULL unless it is configured */
 };

@@ -8,8 +8,9 @@
 #include "daemon/peers/link.h"
 #include "daemon/rails/nics.h"
 
-#define ROWS_MAX 1024 /* of each kind: the report is made under the lock, and labels cost a scraper memory   \
-                       */
+#define ROWS_MAX                                                                                             \
+    1024 /* of each kind: the report is made under the lock, and labels cost a scraper memory                \
+          */
 
 struct totals {
     uint64_t clients, requests, failed_requests, bytes, in_flight;
@@ -175,6 +176,8 @@ json_t *usage_report(struct node *node, const struct tenant *viewer)
     json_t *report = json_pack("{so so so so}", "jobs", list_jobs(node, viewer), "clients",
                                list_clients(node, viewer, &omitted), "peers", list_peers(node, &omitted),
                                "rails", nics_report(node));
+    json_object_set_new(report, "visitors",
+                        !viewer || viewer->socket->admin ? visits_report(node) : json_array());
     json_set_number(report, "omitted", omitted);
     json_set_number(report, "started_ns", node->started);
     json_set_number(report, "clock_ns", node->now);

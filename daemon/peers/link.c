@@ -65,6 +65,7 @@ void link_free(struct link *link)
 {
     struct link_control *control = link->control;
     task_cancel(&control->tend);
+    visits_link_ended(link);
     list_remove(&link->in_node);
     HASH_DELETE(in_ids, link->node->peers->by_id, control);
     free(control);

@@ -199,6 +199,9 @@ bool ledger_receive(struct link *link, const Peer__Message *message)
         return true;
     case PEER__MESSAGE__BODY_STOPPING:
         return receive_stopping(link, message->stopping);
+    case PEER__MESSAGE__BODY_VISITS:
+        visits_receive(link, message->visits);
+        return true;
     case PEER__MESSAGE__BODY_SETTLED:
         link->ledger.settled = true;
         engine_changed(link->node);
@@ -260,6 +263,7 @@ void ledger_end(struct link *link, enum cause cause)
     holders_end(link);
     proxy_end(link);
     names_link_ended(link);
+    visits_link_ended(link);
     atomics_end_applied(link);
     atomics_end_sent(link, cause);
     attached_end(link, cause);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/engine/loop.h"
+#include "daemon/monitor/visits.h"
 #include "daemon/names/names.h"
 #include "proto/cause.h"
 #include "proto/peer.pb-c.h"
@@ -19,6 +20,7 @@ struct ledger {
     struct proxy *proxy;        /* for the peer's errands */
     struct trunk *trunk;        /* the pairs of endpoints on it */
     struct load load;
+    struct untold_visits visits;
     struct link_names names;
     uint64_t last_drain, last_resolve;
     struct timer fence_timer;

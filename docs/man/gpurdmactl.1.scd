@@ -19,7 +19,7 @@ error is one object on one line. *--help* lists each verb's options, and *--vers
 *status*
 	The daemon's state and counters. This is the default.
 
-*top* [job|client|peer|rail]
+*top* [job|client|peer|rail|visitor]
 	Live rates. On a terminal the keys j, c, p, r and a choose the view, and q quits.
 
 *recent*

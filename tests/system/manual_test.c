@@ -78,7 +78,7 @@ static void values_and_live_objects_are_completed(void)
              (unsigned long long)json_number_at(daemon_report(daemon, "clients"), "clients.0.id"));
     assert_string_equal(complete(ctl, WORDS("--socket", daemon->socket, "kick", "")), id);
     assert_string_equal(complete(ctl, WORDS("--socket", daemon->socket, "drain", "tc")), " tcp ");
-    assert_string_equal(complete(ctl, WORDS("--json", "top", "")), " job client peer rail ");
+    assert_string_equal(complete(ctl, WORDS("--json", "top", "")), " job client peer rail visitor ");
     assert_string_equal(complete(ctl, WORDS("top", "--se")), " --seconds ");
     assert_string_equal(complete(ctl, WORDS("log-level", "w")), " warning ");
     assert_string_equal(complete(ctl, WORDS("bench", "--channel", "")), " tcp verbs ");

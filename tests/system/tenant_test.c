@@ -201,6 +201,26 @@ static void a_cap_holds_back_only_its_tenant(void)
     must(result_of(clients[0], slow));
 }
 
+static void a_job_is_seen_on_the_node_that_it_copies_to(void)
+{
+    struct daemon *near = daemon_start(NULL), *peer = daemon_start(NULL);
+    struct buffer *far = buffer_new(client_open(peer), MEMORY_SHARED, 3 * MIB, 0);
+    gpurdma_client *client;
+    must(gpurdma_open(
+        &(struct gpurdma_open_opts){sizeof(struct gpurdma_open_opts), near->socket, "decode", NULL},
+        &client));
+    gpurdma_region *source;
+    must(try_alloc(client, far->size, &source));
+    must(copy_now(client, buffer_attach(client, far, GPURDMA_WRITE), 0, source, 0, far->size, NULL));
+    gpurdma_close(client);
+    const char *const *top = WORDS("--json", "top", "visitor", "--seconds", "0.05", "--count", "1");
+    json_t *seen;
+    wait_until((seen = json_at(json_parse(daemon_ctl(peer, top).out), "visitors.0")) &&
+               json_number_at(seen, "bytes") == far->size);
+    assert_string_equal(json_text_at(seen, "job"), "decode");
+    assert_string_equal(json_text_at(seen, "peer"), near->address);
+}
+
 struct container {
     char folder[256], token[GPURDMA_TOKEN_MAX];
 };
@@ -306,6 +326,7 @@ int main(int argc, char **argv)
         CASE(sockets_come_and_go_with_a_reload),
         CASE(tenants_see_only_their_own),
         CASE(a_cap_holds_back_only_its_tenant),
+        CASE(a_job_is_seen_on_the_node_that_it_copies_to),
         CASE(a_container_needs_only_the_socket),
         CASE(a_thousand_clients_share_the_connections),
     };

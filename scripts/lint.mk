@@ -15,17 +15,17 @@ lint-format:
 lint-shell:
 	$(if $(SHELL_FILES),@shellcheck --external-sources $(SHELL_FILES))
 
-# Debian 12 has no ruff.
-PYTHON_TOOLS := $(BUILD)/lint/venv/bin
-$(PYTHON_TOOLS)/ruff:
-	@scripts/install-deps python-lint
-	@echo "Installing ruff and mypy with pip into $(BUILD)/lint/venv"
-	@python3 -m venv $(BUILD)/lint/venv && $(PYTHON_TOOLS)/pip install --quiet ruff==0.6.9 mypy==1.11.2
+# Types are checked in the package and its examples, which go together, and not in tests.
+PYTHON_SETTINGS := client-lib/python/pyproject.toml
+TYPED_FOLDERS   := client-lib/python/gpurdma client-lib/python/examples
 
-lint-python: $(if $(PYTHON_FILES),$(PYTHON_TOOLS)/ruff)
+lint-python:
 ifneq ($(PYTHON_FILES),)
-	@$(PYTHON_TOOLS)/ruff check --quiet --no-cache $(PYTHON_FILES)
-	@$(PYTHON_TOOLS)/mypy --scripts-are-modules --cache-dir $(BUILD)/lint/mypy $(PYTHON_FILES)
+	@tools=$$(scripts/python-env tools)/bin && \
+	$$tools/ruff check --quiet --no-cache --config $(PYTHON_SETTINGS) $(PYTHON_FILES) && \
+	$$tools/ruff format --quiet --no-cache --diff --config $(PYTHON_SETTINGS) $(PYTHON_FILES) && \
+	$$tools/mypy --strict --no-error-summary --config-file $(PYTHON_SETTINGS) --cache-dir $(BUILD)/lint/mypy \
+	    $(TYPED_FOLDERS)
 endif
 
 TIDY_SOURCES := $(filter %.c,$(C_FILES))

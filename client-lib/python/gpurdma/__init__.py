@@ -1,5 +1,6 @@
 """GPU-RDMA as a service: copies, messages and collectives on PyTorch, CuPy and NumPy arrays."""
 
+from . import _torch_hook
 from ._native import lib as _lib
 from .client import Client
 from .daemon import Daemon
@@ -26,6 +27,7 @@ from .region import Region, RegionInfo, Token
 from .request import Request, Result
 
 __version__: str = _lib.gpurdma_version().decode()
+_torch_hook.install()
 
 __all__ = [
     "AccessError",

@@ -8,6 +8,7 @@ SUBMAKE_FLAGS = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
 test:
 	@scripts/install-deps build test
 	@scripts/install-deps guests packages || echo "The guest and package tests will be skipped."
+	@$(if $(call chosen,$(PYTHON_TEST)),(nice scripts/python-env test >/dev/null &)) # beside the other tests
 	@$(MAKE) $(SUBMAKE_FLAGS) check-races
 	@$(MAKE) $(SUBMAKE_FLAGS) check-all
 
@@ -18,8 +19,8 @@ demo:
 
 # T=word keeps the programs whose name contains the word; T="one two" takes either.
 chosen = $(if $(T),$(sort $(foreach p,$(1),$(foreach w,$(T),$(if $(findstring $(w),$(notdir $(p))),$(p))))),$(1))
-HOST_CHOICE := $(call chosen,$(TEST_PROGRAMS))
-FULL_CHOICE := $(call chosen,$(TEST_PROGRAMS) $(PACKAGE_TEST) $(GUEST_TESTS))
+HOST_CHOICE := $(call chosen,$(TEST_PROGRAMS) $(PYTHON_TEST))
+FULL_CHOICE := $(call chosen,$(TEST_PROGRAMS) $(PACKAGE_TEST) $(PYTHON_TEST) $(GUEST_TESTS))
 
 # Of the programs in $(1): what they need built, and the command that runs them.
 double_for = $(if $(filter-out $(UNIT_TESTS) $(GUEST_RIG_TESTS),$(1)),$(CUDA_DOUBLE))

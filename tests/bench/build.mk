@@ -6,7 +6,13 @@ BENCH_SOURCES := $(wildcard tests/bench/*.c) $(filter-out tests/support/cases.c,
 $(BENCH): $(call objects,$(BENCH_SOURCES)) $(GPU_LIB) $(PROTO_LIB) $(LIBGPURDMA)
 	$(call link,$(LINK_GPURDMA) -ljansson -lprotobuf-c -lcrypto -ldl -lm)
 
-bench: all $(BENCH)
+bench: all $(if $(filter python,$(B)),,$(BENCH))
+ifneq ($(B),python)
 	@$(BENCH) --list $(B) >/dev/null
 	@tests/bench/install-ucx $(BUILD)/ucx
 	@BUILD=$(BUILD) $(BENCH) $(if $(filter 1,$(GUESTS)),--guests scripts/guest) $(B)
+endif
+ifeq ($(filter-out python,$(B)),)
+	@peers=$$(scripts/python-env peers || scripts/python-env tools) && \
+	GPURDMA_PREFIX=$(abspath $(BUILD)) PYTHONPATH=client-lib/python $$peers/bin/python tests/bench/python/table.py
+endif

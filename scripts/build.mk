@@ -3,6 +3,7 @@
 
 # These install first and build in a second make, which then sees the new packages.
 JOBS   ?= $(shell nproc)
+TEST_JOBS ?= $(JOBS)
 SUBMAKE_FLAGS = --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(JOBS))
 
 test:
@@ -27,7 +28,7 @@ double_for = $(if $(filter-out $(UNIT_TESTS) $(GUEST_RIG_TESTS),$(1)),$(CUDA_DOU
 shim_for   = $(if $(filter $(GUEST_TESTS),$(1)),$(VERBS_SHIM))
 needs_of   = $(1) $(call double_for,$(1)) $(call shim_for,$(1)) \
              $(if $(filter $(SYSTEM_TESTS) $(GUEST_PRODUCT_TESTS),$(1)),all)
-run_tests  = $(if $(strip $(1)),,$(error no test program matches T=$(T)))BUILD=$(BUILD) tests/run \
+run_tests  = $(if $(strip $(1)),,$(error no test program matches T=$(T)))BUILD=$(BUILD) TEST_JOBS=$(TEST_JOBS) tests/run \
              $(addprefix --double ,$(dir $(call double_for,$(1)))) $(addprefix --shim ,$(call shim_for,$(1))) \
              $(if $(HAVE_CUDA),,--skip "the CUDA double" "no CUDA Toolkit in $(CUDA_HOME)") \
              $(SKIPPED_PARTS) $(1)

@@ -32,7 +32,7 @@ struct ring_words {
 
 /* One of two libraries on a node. */
 struct side_words {
-    alignas(128) uint32_t asleep; /* it wants a byte on the pair's socket for any news */
+    alignas(128) uint64_t asleep; /* it wants a byte on the pair's socket for any news */
     uint32_t joined;              /* its ring may be read, and it reads the other */
     uint32_t closed;              /* a cause */
 };
@@ -67,7 +67,7 @@ struct pair_words {
 /* Slots that want attention. One side marks, and the other takes. */
 struct slot_set {
     alignas(128) uint64_t summary[PORT_SLOTS / 64 / 64];
-    uint32_t taker_asleep; /* it wants a NOTE_BELL */
+    uint64_t taker_asleep; /* it wants a NOTE_BELL */
     uint64_t bits[PORT_SLOTS / 64];
 };
 
@@ -93,7 +93,7 @@ static inline uint64_t slot_offset(uint32_t slot)
 #define shared_publish(word, value) ((void)__atomic_exchange_n(word, value, __ATOMIC_SEQ_CST))
 #define shared_check(word) __atomic_load_n(word, __ATOMIC_SEQ_CST)
 
-static inline bool claim_wake(uint32_t *asleep)
+static inline bool claim_wake(uint64_t *asleep)
 {
     return unlikely(shared_check(asleep)) && __atomic_exchange_n(asleep, 0, __ATOMIC_SEQ_CST);
 }

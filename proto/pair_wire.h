@@ -11,7 +11,10 @@ enum entry_kind {
     ENTRY_REFUSAL,   /* a pair_opening with only a cause and the addresses: no pair is begun */
 };
 
-enum { ENTRY_URGENT = 1 }; /* acknowledge at once */
+enum {
+    ENTRY_URGENT = 1, /* acknowledge at once */
+    ENTRY_CLOSED = 2, /* the endpoint has closed and takes nothing more, though its last bytes may follow */
+};
 
 /* Every entry also tells how the opposite direction stands. */
 struct pair_entry {

@@ -22,10 +22,17 @@ void meeting_leave(struct pair_state *state, enum cause cause)
     port_drop_fd(state->port, &state->process);
 }
 
-static bool is_abandoned(const struct pair_state *state)
+/* Returns false if the other rings unasked, which would keep this side from its work. */
+static bool take_bells(struct pair_state *state)
 {
     char bells[BELLS_MAX];
-    recv(state->socket, bells, sizeof(bells), MSG_DONTWAIT);
+    ssize_t got = recv(state->socket, bells, sizeof(bells), MSG_DONTWAIT);
+    state->bells_heard += (uint64_t)MAX(got, 0);
+    return state->bells_heard <= state->bells_asked;
+}
+
+static bool is_abandoned(const struct pair_state *state)
+{
     struct pollfd polled[] = {{state->socket, POLLRDHUP, 0}, {state->process, POLLIN, 0}};
     return poll(polled, ARRAY_SIZE(polled), 0) > 0;
 }
@@ -35,6 +42,10 @@ void meeting_attend(struct pair_state *state)
     if (state->socket < 0)
         return;
     struct pair *pair = &state->pair;
+    if (!take_bells(state)) {
+        pair_break(pair);
+        return;
+    }
     bool abandoned = is_abandoned(state);
     if (!state->met && shared_load(&pair->other->joined)) {
         state->met = state->news = true;
@@ -77,6 +88,7 @@ static int join(struct pair_state *state, unsigned side, int fds[MEETING_FDS])
     memcpy(pair->out.data, records, pair->out.position);
     pair_unmap(before);
     list_remove(&state->in_asking);
+    state->bells_asked++; /* for the other's joining */
     shared_publish(&words->sides[side].joined, 1);
     meeting_ring(state);
     meeting_attend(state);

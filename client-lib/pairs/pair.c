@@ -47,6 +47,21 @@ void pair_unmap(struct pair_words *words)
     munmap(words, MAPPED_BYTES);
 }
 
+static void aim_flushes(struct pair_state *state)
+{
+    struct pair *pair = &state->pair;
+    if (state->kind == PAIR_MIRRORED) {
+        pair->flushed = &pair->out.words->written;
+        pair->attention = &state->port->words->work.bits[state->slot / 64];
+        pair->attention_mask = pair->attention_has = 1ULL << state->slot % 64;
+    } else {
+        pair->flushed = &pair->out.told;
+        pair->attention = &pair->other->asleep;
+        pair->attention_mask = state->kind == PAIR_SELF ? 0 : UINT64_MAX;
+        pair->attention_has = state->kind == PAIR_SELF; /* which is never so */
+    }
+}
+
 void pair_use(struct pair_state *state, struct pair_words *words, unsigned out_ring, unsigned in_ring)
 {
     struct pair *pair = &state->pair;
@@ -57,6 +72,7 @@ void pair_use(struct pair_state *state, struct pair_words *words, unsigned out_r
     pair->in.data = ring_of(words, in_ring);
     pair->in.words = &words->rings[in_ring];
     pair->other = &words->sides[in_ring];
+    aim_flushes(state);
 }
 
 static int compare_addresses(const void *left, const void *right)
@@ -192,15 +208,6 @@ void pair_break(struct pair *pair)
     port_report(state);
 }
 
-void pair_pause(struct pair *pair, bool paused)
-{
-    if (pair->paused == paused)
-        return;
-    pair->paused = paused;
-    port_watch(state_of(pair));
-    progress_rouse(state_of(pair)->port->progress);
-}
-
 bool pair_find_room(struct pair *pair, uint64_t span)
 {
     struct pair_state *state = state_of(pair);
@@ -218,29 +225,17 @@ bool pair_find_room(struct pair *pair, uint64_t span)
     return false;
 }
 
-static void tell_other(struct pair_state *state)
+void pair_tell_other(struct pair *pair)
 {
+    struct pair_state *state = state_of(pair);
     if (state->kind == PAIR_MIRRORED) {
         slot_mark(state);
     } else if (state->kind == PAIR_SELF) {
         port_watch(state);
         progress_rouse(state->port->progress);
-    } else if (claim_wake(&state->pair.other->asleep)) {
+    } else if (claim_wake(&pair->other->asleep)) {
         meeting_ring(state);
     }
-}
-
-void pair_flush(struct pair *pair)
-{
-    if (pair->out.told == pair->out.position)
-        return;
-    if (pair->on_this_node) {
-        shared_publish(&pair->out.told, pair->out.position); /* for its fence */
-    } else {
-        pair->out.told = pair->out.position;
-        shared_publish(&pair->out.words->written, pair->out.position);
-    }
-    tell_other(state_of(pair));
 }
 
 void pair_urge(struct pair *pair)
@@ -257,7 +252,7 @@ void pair_return_room(struct pair *pair)
 {
     pair->in.told = pair->in.position;
     shared_publish(&pair->in.words->consumed, pair->in.position);
-    tell_other(state_of(pair));
+    pair_tell_other(pair);
 }
 
 int address_check(const struct gpurdma_address *address)

@@ -28,14 +28,16 @@ struct pair {
     struct pair_half out, in;
     struct side_words *other;
     uint64_t closed_at; /* what had been written when the other was seen to have closed */
+    uint64_t *flushed;  /* where a flush stores its position, if only for the fence */
+    /* While this word has these bits so, the other side will find new records without being told. */
+    const uint64_t *attention;
+    uint64_t attention_mask, attention_has;
     uint32_t alignment; /* of records, less one */
-    bool paused;
 
     /* For the owner to read. */
     bool on_this_node;
     /* The pair has ended for good: nothing more is delivered to the other side. It is set only once every
-     * record from there has been consumed, or at once if the pair is paused, when the rest can still be read.
-     */
+     * record from there has been consumed. */
     enum cause ended;
     /* Rises whenever the other node is found lost or crashed, and again and again while it stays away. The
      * owner should then fail what waits for it. The pair goes on when the node is back: no record is lost or
@@ -56,7 +58,7 @@ void port_close(struct port *port);
 const struct gpurdma_address *port_address(const struct port *port);
 
 /* Fills in up to `max` pairs that have news, and returns how many. News is: it has a record to read
- * (reported until consumed, unless paused), has room after a failed pair_reserve, has delivered more, is
+ * (reported until consumed), has room after a failed pair_reserve, has delivered more, is
  * interrupted, or has ended. Idle pairs cost nothing. */
 unsigned port_poll(struct port *port, struct pair **news, unsigned max);
 /* As a driver's arm: false if there is news already. */
@@ -69,8 +71,6 @@ int pair_connect(struct port *port, const struct gpurdma_address *address, struc
 void pair_close(struct pair *pair);
 /* Ends a pair whose records make no sense, with CAUSE_PROTOCOL. Nothing more is read from it. */
 void pair_break(struct pair *pair);
-/* A paused pair's records are not news. They can still be read. */
-void pair_pause(struct pair *pair, bool paused);
 
 /* Returns 0, or sets the last error if the bytes are no address. Needs no lock. */
 int address_check(const struct gpurdma_address *address);
@@ -79,6 +79,7 @@ const char *address_describe(const struct gpurdma_address *address, char text[AD
 
 bool pair_find_room(struct pair *pair, uint64_t span);
 void pair_return_room(struct pair *pair);
+void pair_tell_other(struct pair *pair);
 
 static inline uint64_t pair_span(const struct pair *pair, uint32_t bytes)
 {
@@ -115,11 +116,19 @@ static inline uint64_t pair_commit(struct pair *pair, uint32_t bytes)
     if (pair->on_this_node && unlikely(*next >> 32 == record_stamp(pair->out.position)))
         *next = 0;
     __atomic_store_n(head, value, __ATOMIC_RELEASE);
+    __builtin_prefetch(next + 8);
     return pair->out.position;
 }
 
 /* Sees to it that committed records travel, and wakes whoever must. It costs a fence, so once for a batch. */
-void pair_flush(struct pair *pair);
+static inline void pair_flush(struct pair *pair)
+{
+    uint64_t position = pair->out.position;
+    pair->out.told = position;
+    shared_publish(pair->flushed, position);
+    if (unlikely((shared_check(pair->attention) & pair->attention_mask) != pair->attention_has))
+        pair_tell_other(pair);
+}
 
 /* Records that end at or before this are in the receiver's memory. On one node that is so from their commit,
  * once the two have been introduced. Between nodes the word comes with reverse traffic, or after a few

@@ -7,7 +7,7 @@
 #define LOOK_WHEN_IDLE 128U /* polls between looks at the cold pairs' sockets */
 #define LOOK_WHEN_BUSY 4096U
 
-static uint32_t *own_asleep(const struct pair_state *state)
+static uint64_t *own_asleep(const struct pair_state *state)
 {
     return &state->words->sides[state->side].asleep;
 }
@@ -52,7 +52,7 @@ static inline bool has_record(const struct pair *pair)
            pair->in.position + pair_span(pair, (uint32_t)head) <= pair->in.limit;
 }
 
-static void check_room_and_end(struct pair_state *state)
+static __attribute__((noinline)) void check_room_and_end(struct pair_state *state)
 {
     struct pair *pair = &state->pair;
     if (state->room_wanted && (state->room_wanted <= pair->out.limit ||
@@ -60,7 +60,7 @@ static void check_room_and_end(struct pair_state *state)
         state->room_wanted = 0;
         state->news = true;
     }
-    if (state->ending && !pair->ended && (pair->paused || !has_record(pair))) {
+    if (state->ending && !pair->ended && !has_record(pair)) {
         pair->ended = state->ending;
         state->news = true;
     }
@@ -70,14 +70,14 @@ static inline bool has_news(struct pair_state *state)
 {
     if (unlikely(state->room_wanted || state->ending))
         check_room_and_end(state);
-    return state->news || (!state->pair.paused && has_record(&state->pair));
+    return state->news || has_record(&state->pair);
 }
 
 /* Returns false if news has come meanwhile. */
 static bool put_to_sleep(struct pair_state *state, bool cool)
 {
-    if (state->socket >= 0)
-        shared_publish(own_asleep(state), 1);
+    if (state->socket >= 0 && !__atomic_exchange_n(own_asleep(state), 1, __ATOMIC_SEQ_CST))
+        state->bells_asked++;
     if (has_news(state))
         return false;
     if (cool || state->socket < 0) {
@@ -88,7 +88,7 @@ static bool put_to_sleep(struct pair_state *state, bool cool)
     return true;
 }
 
-static void disarm(struct port *port)
+static __attribute__((noinline)) void disarm(struct port *port)
 {
     port->armed = false;
     shared_store(&port->words->news.taker_asleep, 0);
@@ -97,14 +97,19 @@ static void disarm(struct port *port)
             shared_store(own_asleep(state), 0);
 }
 
-static inline void gather_news(struct port *port)
+static inline bool must_look(const struct port *port)
 {
+    if (unlikely(shared_load(&port->words->notes)))
+        return true;
+    if (likely(!port->cold_count))
+        return false;
     uint64_t interval = port->polls - port->busy_at < LOOK_WHEN_IDLE ? LOOK_WHEN_BUSY : LOOK_WHEN_IDLE;
-    if (unlikely(shared_load(&port->words->notes) ||
-                 (port->cold_count && port->polls - port->looked_at >= interval)))
-        port_look(port);
-    if (slot_set_any(&port->words->news))
-        slot_set_take(&port->words->news, slot_refresh, port);
+    return port->polls - port->looked_at >= interval;
+}
+
+static inline bool has_marked_slots(const struct port *port)
+{
+    return port->slots && slot_set_any(&port->words->news);
 }
 
 /* The owner hears of a pair that the other side has begun with its first record, or never. */
@@ -124,7 +129,10 @@ unsigned port_poll(struct port *port, struct pair **news, unsigned max)
     port->polls++;
     if (unlikely(port->armed))
         disarm(port);
-    gather_news(port);
+    if (must_look(port))
+        port_look(port);
+    if (has_marked_slots(port))
+        slot_set_take(&port->words->news, slot_refresh, port);
     list_for_each (struct pair_state, state, &port->watched, in_watched) {
         if (unlikely(count == max)) { /* the next poll begins here */
             list_remove(&port->watched);
@@ -149,7 +157,7 @@ bool port_arm(struct port *port)
 {
     port->armed = true;
     shared_publish(&port->words->news.taker_asleep, 1);
-    if (slot_set_any(&port->words->news) || shared_load(&port->words->notes))
+    if (has_marked_slots(port) || shared_load(&port->words->notes))
         return false;
     list_for_each (struct pair_state, state, &port->watched, in_watched)
         if (!put_to_sleep(state, port->watched_count > ALWAYS_WATCHED))

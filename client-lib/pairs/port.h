@@ -25,6 +25,7 @@ struct pair_state {
     unsigned side;
     bool met;  /* the other has joined */
     bool cold; /* only its socket tells of news */
+    uint64_t bells_asked, bells_heard;
     struct list in_asking;
 
     /* PAIR_MIRRORED */

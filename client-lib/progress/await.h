@@ -34,13 +34,22 @@ struct vigil {
 /* Gives up the lock for a while, and returns with it held; false once the time is up. */
 bool progress_pause(struct progress *progress, struct vigil *vigil, bool (*is_done)(void *), void *argument);
 
+/* Polls every driver once, as a thread of the program. Returns whether any had work. */
+static inline bool progress_poll(struct progress *progress)
+{
+    progress->polls++;
+    progress_rouse(progress); /* a poll disarms the drivers, even one that finds no work */
+    return progress_drive(progress);
+}
+
 /* With the lock; otherwise as progress_await, but that a condition once met may be asked again. */
 static inline __attribute__((always_inline)) bool
 progress_await_locked(struct progress *progress, int timeout_ms, bool (*is_done)(void *), void *argument)
 {
     struct spinning *spinning = &progress->spinning;
     struct vigil vigil = {.timeout_ms = timeout_ms};
-    progress_count_look(progress);
+    progress->looks++;
+    progress->handed_over = false;
     if (is_done(argument))
         return true;
     for (;;) {

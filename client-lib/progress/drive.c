@@ -47,18 +47,6 @@ void progress_remove_driver(struct progress *progress, struct driver *driver)
     list_remove(&driver->link);
 }
 
-/* Walks the drivers, of which any may be removed on the way. */
-static inline struct driver *next_driver(struct progress *progress)
-{
-    struct list *link = progress->next_driver;
-    if (link == &progress->drivers) {
-        progress->next_driver = NULL;
-        return NULL;
-    }
-    progress->next_driver = link->next;
-    return container_of(link, struct driver, link);
-}
-
 struct gpurdma_copy_opts progress_opts(struct progress *progress, struct sequel *sequel)
 {
     progress_rouse(progress);
@@ -87,7 +75,7 @@ static bool take_inner_completion(struct progress *progress, struct gpurdma_comp
     return count;
 }
 
-static __attribute__((noinline)) bool run_sequels(struct progress *progress)
+bool progress_run_sequels(struct progress *progress)
 {
     unsigned count = 0;
     for (struct gpurdma_completion completion;
@@ -96,29 +84,6 @@ static __attribute__((noinline)) bool run_sequels(struct progress *progress)
         sequel->done(sequel, &completion);
     }
     return count;
-}
-
-bool progress_drive(struct progress *progress)
-{
-    if (unlikely(progress->polling))
-        return false;
-    progress->polling = true;
-    bool worked = false;
-    progress->next_driver = progress->drivers.next;
-    for (struct driver *driver; (driver = next_driver(progress));)
-        worked |= driver->poll(driver);
-    if (!list_empty(&progress->locals.done[INNER_QUEUE]) ||
-        queue_may_have_requests(&progress_client(progress)->requests.queues[INNER_QUEUE]))
-        worked |= run_sequels(progress);
-    progress->polling = false;
-    return worked;
-}
-
-bool progress_poll(struct progress *progress)
-{
-    progress_count_look(progress);
-    progress_rouse(progress); /* a poll disarms the drivers, even one that finds no work */
-    return progress_drive(progress);
 }
 
 static bool arm_sequels(struct progress *progress)
@@ -141,7 +106,7 @@ bool progress_arm(struct progress *progress)
     bool armed = true;
     progress->polling = true;
     progress->next_driver = progress->drivers.next;
-    for (struct driver *driver; (driver = next_driver(progress));)
+    for (struct driver *driver; (driver = progress_next_driver(progress));)
         armed = armed && driver->arm(driver);
     progress->polling = false;
     progress->armed = armed && arm_sequels(progress);
@@ -171,7 +136,7 @@ void progress_lose_daemon(struct progress *progress)
     progress_lock(progress);
     progress->polling = true;
     progress->next_driver = progress->drivers.next;
-    for (struct driver *driver; (driver = next_driver(progress));)
+    for (struct driver *driver; (driver = progress_next_driver(progress));)
         if (driver->daemon_lost)
             driver->daemon_lost(driver);
     progress->polling = false;

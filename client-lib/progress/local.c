@@ -20,7 +20,6 @@ struct local_deadline {
 
 void locals_init(struct locals *locals)
 {
-    list_init(&locals->free);
     for (unsigned queue = 0; queue < RING_QUEUES; queue++)
         list_init(&locals->done[queue]);
 }
@@ -52,8 +51,9 @@ static __attribute__((cold)) int grow(struct locals *locals)
     locals->blocks[locals->count / LOCAL_BLOCK] = block;
     for (uint32_t i = 0; i < LOCAL_BLOCK; i++) {
         block[i].id = LOCAL_ID_BIT | locals->count++;
-        list_append(&locals->free, &block[i].link);
+        block[i].link.next = i + 1 < LOCAL_BLOCK ? &block[i + 1].link : NULL;
     }
+    locals->free = &block->link;
     return 0;
 }
 
@@ -63,8 +63,7 @@ static void pass_deadline(struct alarm *alarm)
     local->cancel(local, CAUSE_DEADLINE);
 }
 
-static __attribute__((noinline)) int set_deadline(struct progress *progress, struct local *local,
-                                                  uint64_t timeout_ms)
+static int set_deadline(struct progress *progress, struct local *local, uint64_t timeout_ms)
 {
     uint64_t when = deadline_after(timeout_ms);
     if (!when)
@@ -76,65 +75,37 @@ static __attribute__((noinline)) int set_deadline(struct progress *progress, str
     return 0;
 }
 
-static inline void drop_deadline(struct progress *progress, struct local *local)
+void local_drop_deadline(struct progress *progress, struct local *local)
 {
-    if (likely(!local->deadline))
-        return;
     alarm_clear(progress, &local->deadline->alarm);
     free(local->deadline);
     local->deadline = NULL;
 }
 
-int local_begin(struct progress *progress, const struct gpurdma_copy_opts *opts, bool reported,
-                void (*cancel)(struct local *, enum cause), struct local **local)
+int local_prepare(struct progress *progress, const struct gpurdma_copy_opts *opts)
 {
     struct locals *locals = &progress->locals;
-    int status = unlikely(list_empty(&locals->free)) ? grow(locals) : 0;
-    if (status < 0)
+    int status = locals->free ? 0 : grow(locals);
+    if (status < 0 || !opts)
         return status;
-    struct local *begun = container_of(locals->free.next, struct local, link);
-    if (opts && opts->timeout_ms && (status = set_deadline(progress, begun, opts->timeout_ms)) < 0)
-        return status;
-    list_remove(&begun->link);
-    begun->id += LOCALS_MAX;
-    begun->context = opts ? opts->context : NULL;
-    begun->cancel = cancel;
-    begun->state = SLOT_RUNNING;
-    begun->queue = opts && opts->queue ? opts->queue->index : 0;
-    begun->reported = reported;
-    begun->flags = 0;
-    begun->bytes = begun->message_bytes = begun->tag = begun->data = begun->peer = 0;
-    locals->unretired[begun->queue]++;
-    *local = begun;
-    return 0;
+    return set_deadline(progress, container_of(locals->free, struct local, link), opts->timeout_ms);
 }
 
 void local_discard(struct progress *progress, struct local *local)
 {
-    drop_deadline(progress, local);
-    local_retire(&progress->locals, local);
+    if (local->deadline)
+        local_drop_deadline(progress, local);
+    local_free(&progress->locals, local);
 }
 
-void local_end(struct progress *progress, struct local *local, enum cause cause)
+void local_tell_end(struct progress *progress, unsigned queue)
 {
-    struct locals *locals = &progress->locals;
-    drop_deadline(progress, local);
-    if (!cause && !local->reported) {
-        local_retire(locals, local);
-        return;
-    }
-    local->cause = (uint16_t)cause;
-    local->state = SLOT_DONE;
-    list_append(&locals->done[local->queue], &local->link);
-    if (local->queue == INNER_QUEUE) {
+    if (queue == INNER_QUEUE) {
         progress_rouse(progress);
         return;
     }
-    progress_announce(progress);
-    if (unlikely(locals->armed_queues & (1ULL << local->queue))) {
-        locals->armed_queues &= ~(1ULL << local->queue);
-        queue_signal(&progress_client(progress)->requests.queues[local->queue]);
-    }
+    progress->locals.armed_queues &= ~(1ULL << queue);
+    queue_signal(&progress_client(progress)->requests.queues[queue]);
 }
 
 void local_fail(struct progress *progress, struct local *local, enum cause cause, const char *format, ...)

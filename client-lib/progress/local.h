@@ -4,10 +4,9 @@
 
 #include <gpurdma.h>
 
-#include "proto/cause.h"
+#include "client-lib/requests.h"
 #include "proto/heap.h"
 #include "proto/list.h"
-#include "proto/ring.h"
 
 #define LOCAL_INDEX_BITS 20
 #define LOCALS_MAX (1U << LOCAL_INDEX_BITS)
@@ -21,7 +20,7 @@ struct local {
     void *context;
     /* Asks that it end soon, with CAUSE_CANCELLED or CAUSE_DEADLINE. It may be called more than once. */
     void (*cancel)(struct local *local, enum cause cause);
-    struct list link;
+    struct list link; /* among the done, or by `next` among the free */
     struct local_deadline *deadline;
     char *text; /* see local_fail */
     uint16_t cause;
@@ -40,7 +39,8 @@ struct local {
 struct locals {
     struct local **blocks;
     uint32_t count;
-    struct list free, done[RING_QUEUES];
+    struct list *free; /* a stack, so that they are reused while in the cache */
+    struct list done[RING_QUEUES];
     uint32_t unretired[RING_QUEUES];
     uint64_t armed_queues; /* whose descriptors are to be signalled */
     void *texts;           /* a tsearch tree */
@@ -52,16 +52,26 @@ static inline bool request_is_local(gpurdma_request request)
     return request & LOCAL_ID_BIT;
 }
 
-/* Begins a request with the context, queue and deadline of `opts`, which is NULL or comes from options_read.
- * Unless it is reported, its success frees it. */
-int local_begin(struct progress *progress, const struct gpurdma_copy_opts *opts, bool reported,
-                void (*cancel)(struct local *, enum cause), struct local **local);
+/* local_begin and local_end are in progress.h. */
+
 /* Takes back one whose id has not been given out. */
 void local_discard(struct progress *progress, struct local *local);
-/* Ends it, once. It is not the maker's any more. */
-void local_end(struct progress *progress, struct local *local, enum cause cause);
-/* The same, with a text that names the particulars and the remedy, for the completion and the last error. */
+/* As local_end, with a text that names the particulars and the remedy, for the completion and the last error.
+ */
 void local_fail(struct progress *progress, struct local *local, enum cause cause, const char *format, ...)
     __attribute__((format(printf, 4, 5), cold));
 /* The running request with this id, or NULL. */
 struct local *local_find(struct progress *progress, gpurdma_request request);
+
+/* The rare halves of local_begin and local_end. */
+int local_prepare(struct progress *progress, const struct gpurdma_copy_opts *opts);
+void local_drop_deadline(struct progress *progress, struct local *local);
+void local_tell_end(struct progress *progress, unsigned queue);
+
+static inline void local_free(struct locals *locals, struct local *local)
+{
+    local->state = SLOT_FREE;
+    locals->unretired[local->queue]--;
+    local->link.next = locals->free;
+    locals->free = &local->link;
+}

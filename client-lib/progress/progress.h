@@ -68,7 +68,8 @@ struct progress {
     bool handed_over; /* the program waits on a queue's descriptor, and has not looked since */
     bool armed, polling, quit;
     unsigned sleepers;
-    uint32_t looks; /* rises with each look by one of the program's threads */
+    /* By the program's threads. A look needs no poll if what it is for has happened already. */
+    uint32_t looks, polls;
     struct spinning spinning;
     struct list drivers, *next_driver, chores;
     struct heap alarms;
@@ -148,14 +149,61 @@ void progress_add_chore(struct progress *progress, struct chore *chore);
  * request is retired before its sequel runs, which is never from within that call. */
 struct gpurdma_copy_opts progress_opts(struct progress *progress, struct sequel *sequel);
 
-static inline void progress_count_look(struct progress *progress)
+/* Whether local_begin would have nothing to do but local_take, which cannot fail. */
+static inline bool local_is_at_hand(const struct progress *progress, const struct gpurdma_copy_opts *opts)
 {
-    progress->looks++;
-    progress->handed_over = false;
+    return progress->locals.free && !(opts && opts->timeout_ms);
 }
 
-/* Polls every driver once, as a thread of the program. Returns whether any had work. */
-bool progress_poll(struct progress *progress);
+static inline struct local *local_take(struct progress *progress, const struct gpurdma_copy_opts *opts,
+                                       bool reported, void (*cancel)(struct local *, enum cause))
+{
+    struct local *local = container_of(progress->locals.free, struct local, link);
+    unsigned queue = opts && opts->queue ? opts->queue->index : 0;
+    progress->locals.free = local->link.next;
+    progress->locals.unretired[queue]++;
+    local->id += LOCALS_MAX;
+    local->context = opts ? opts->context : NULL;
+    local->cancel = cancel;
+    local->state = SLOT_RUNNING;
+    local->queue = (uint8_t)queue;
+    local->reported = reported;
+    local->flags = 0;
+    local->bytes = local->message_bytes = local->tag = local->data = local->peer = 0;
+    return local;
+}
+
+/* Begins a request with the context, queue and deadline of `opts`, which is NULL or comes from options_read.
+ * Unless it is reported, its success frees it. */
+static inline int local_begin(struct progress *progress, const struct gpurdma_copy_opts *opts, bool reported,
+                              void (*cancel)(struct local *, enum cause), struct local **local)
+{
+    int status = likely(local_is_at_hand(progress, opts)) ? 0 : local_prepare(progress, opts);
+    if (unlikely(status < 0))
+        return status;
+    *local = local_take(progress, opts, reported, cancel);
+    return 0;
+}
+
+/* Ends it, once. It is not the maker's any more. */
+static inline void local_end(struct progress *progress, struct local *local, enum cause cause)
+{
+    struct locals *locals = &progress->locals;
+    if (unlikely(local->deadline))
+        local_drop_deadline(progress, local);
+    if (!cause && !local->reported) {
+        local_free(locals, local);
+        return;
+    }
+    unsigned queue = local->queue;
+    local->cause = (uint16_t)cause;
+    local->state = SLOT_DONE;
+    list_append(&locals->done[queue], &local->link);
+    if (queue != INNER_QUEUE)
+        progress_announce(progress);
+    if (unlikely(queue == INNER_QUEUE || locals->armed_queues & (1ULL << queue)))
+        local_tell_end(progress, queue);
+}
 
 /* Without the lock. Polls, then sleeps, until `is_done` says so, which is called with the lock and again
  * after each progress_announce. Returns false if the time is up first. */

@@ -32,16 +32,15 @@ static inline struct local *locals_find_unretired(const struct locals *locals, g
     return local->id == request && local->state != SLOT_FREE ? local : NULL;
 }
 
+/* One that has ended. */
 static inline void local_retire(struct locals *locals, struct local *local)
 {
     if (unlikely(local->text)) {
         free(local->text);
         local->text = NULL;
     }
-    local->state = SLOT_FREE;
-    locals->unretired[local->queue]--;
     list_remove(&local->link);
-    list_append(locals->free.next, &local->link); /* in front, to be reused while in the cache */
+    local_free(locals, local);
 }
 
 /* Describes a finished request in a caller's struct of `size` bytes. */

@@ -10,6 +10,7 @@
 
 #define EVENTS_MAX 64
 #define STAND_BY_MS_MAX 4
+#define UNPOLLED_MAX 4 /* times in a row that a program may be found to look but not to poll */
 
 struct progress_threads {
     pthread_t driving, choring;
@@ -117,13 +118,13 @@ static bool await_events(struct progress *progress, int timeout_ms)
 static void drive(struct progress *progress)
 {
     struct spin *spin = &progress_client(progress)->requests.spin;
-    uint32_t looks = progress->looks;
+    uint32_t looks = progress->looks + progress->polls;
     uint64_t busy_at = clock_now(), events_at = busy_at;
     while (!progress->quit) {
         progress->armed = progress->threads->roused = false;
         bool worked = progress_drive(progress);
         uint64_t now = clock_now();
-        if (progress->looks != looks && !progress->sleepers && !progress->handed_over)
+        if (progress->looks + progress->polls != looks && !progress->sleepers && !progress->handed_over)
             return;
         if (worked)
             busy_at = now;
@@ -143,19 +144,23 @@ static void drive(struct progress *progress)
 }
 
 /* While the program polls, nothing is armed, so that nobody makes system calls to wake this thread. It then
- * only looks in now and again, to see whether the program has gone on to other things. */
+ * only looks in now and again, to see whether the program has gone on to other things, or only
+ * waits for what is over already. */
 static void *driving_thread(void *argument)
 {
     struct progress *progress = argument;
     progress_lock(progress);
-    for (int stand_by_ms = 1; !progress->quit;) {
-        uint32_t looks = progress->looks;
+    for (int stand_by_ms = 1, unpolled = 0; !progress->quit;) {
+        uint32_t looks = progress->looks, polls = progress->polls;
         bool fired = await_events(progress, progress->threads->roused ? 0
                                             : progress->armed         ? -1
                                                                       : stand_by_ms);
-        if (fired || progress->threads->roused || (!progress->armed && progress->looks == looks)) {
+        unpolled = progress->polls == polls ? unpolled + 1 : 0;
+        bool neglected = unpolled >= (progress->looks == looks ? 1 : UNPOLLED_MAX);
+        if (fired || progress->threads->roused || (!progress->armed && neglected)) {
             drive(progress);
             stand_by_ms = 1;
+            unpolled = 0;
         } else {
             stand_by_ms = MIN(stand_by_ms + 1, STAND_BY_MS_MAX);
         }

@@ -50,6 +50,7 @@ struct mirror {
     UT_hash_handle in_addresses, in_slots, in_handles;
     struct list in_trunk, in_due, in_owing;
     bool must_open, must_tell;
+    bool unwanted; /* the other endpoint has closed, so nothing more is sent */
 
     /* Outwards: delivered <= sent <= written <= their_consumed + PAIR_RING_BYTES. */
     uint64_t delivered, sent, written, their_consumed;
@@ -82,11 +83,7 @@ enum cause port_find(struct node *node, const struct endpoint_address *address, 
 bool port_tell(struct port *port, const struct note *note, const int *fds, size_t fd_count);
 void port_announce(struct port *port, uint32_t slot);
 void port_free_if_done(struct port *port);
-
-static inline bool port_is_closed(const struct port *port)
-{
-    return !port->client || shared_load(&port->words->closed);
-}
+bool port_takes_bytes(const struct port *port);
 
 /* introduce.c */
 void introduce(struct port *asker, const struct endpoint_address *address);

@@ -16,6 +16,21 @@
 #define NOTES_EACH_TURN 16
 #define LINGER_MAX (30 * SECOND)
 
+static bool port_is_closed(const struct port *port)
+{
+    return !port->client || shared_load(&port->words->closed);
+}
+
+/* A library that says that it closes is held to its word, since its senders wait to be told. */
+bool port_takes_bytes(const struct port *port)
+{
+    if (!port_is_closed(port))
+        return true;
+    if (port->client)
+        shutdown(port->line.fd, SHUT_RD);
+    return false;
+}
+
 enum cause port_find(struct node *node, const struct endpoint_address *address, struct port **port)
 {
     struct pairs *pairs = node->pairs;
@@ -115,7 +130,8 @@ static void close_port(struct port *port)
     HASH_ITER (in_slots, port->by_slot, mirror, next) {
         tenant_count_traffic(tenant, mirror->written - mirror->sent);
         mirror->urged = mirror->written;
-        if (mirror->delivered == mirror->written)
+        mirror->must_tell = true;
+        if (mirror->delivered == mirror->written || mirror->unwanted)
             mirror_close(mirror, CAUSE_ENDPOINT_GONE);
         else
             trunk_schedule(mirror);

@@ -57,6 +57,14 @@ static bool makes_sense(const struct mirror *mirror, const struct pair_entry *en
            (!entry->bytes || range_fits(entry->position, entry->bytes, mirror->consumed + PAIR_RING_BYTES));
 }
 
+/* What is on its way will never be acknowledged, and must not count against the link's other pairs. */
+static void stop_sending(struct mirror *mirror)
+{
+    mirror->unwanted = true;
+    trunk_rewind(mirror);
+    engine_defer(mirror->port->node, &mirror->trunk->flushing);
+}
+
 static void take_entry(struct mirror *mirror, const struct pair_entry *entry)
 {
     struct port *port = mirror->port;
@@ -65,7 +73,7 @@ static void take_entry(struct mirror *mirror, const struct pair_entry *entry)
         return;
     }
     bool news = take_standing(mirror, entry);
-    if (!port_is_closed(port)) {
+    if (port_takes_bytes(port)) {
         news |= take_bytes(mirror, entry);
         if (entry->flags & ENTRY_URGENT) {
             mirror->must_tell = true;
@@ -74,9 +82,13 @@ static void take_entry(struct mirror *mirror, const struct pair_entry *entry)
             trunk_owe(mirror);
         }
     }
-    if (news)
+    if (entry->flags & ENTRY_CLOSED)
+        stop_sending(mirror);
+    if (news) {
+        engine_got_answer(port->node);
         port_announce(port, mirror->slot);
-    if (!port->client && mirror->delivered == mirror->written)
+    }
+    if (!port->client && (mirror->delivered == mirror->written || mirror->unwanted))
         mirror_close(mirror, CAUSE_ENDPOINT_GONE);
 }
 
@@ -176,6 +188,7 @@ bool pairs_receive(struct lane *lane, const struct frame *frame)
         if (size % 8 || size > frame->length - at)
             return false;
         struct mirror *mirror = entry->kind == ENTRY_BYTES ? find_by_handle(lane->link, entry->handle) : NULL;
+        lane_count(lane, 0, entry->bytes);
         if (mirror)
             take_entry(mirror, entry);
         else if (entry->kind != ENTRY_BYTES && !take_addressed(lane, (const struct pair_opening *)entry))

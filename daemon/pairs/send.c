@@ -3,6 +3,7 @@
 #include "daemon/pairs/mirror.h"
 
 #define IN_FLIGHT_MAX (4 * MIB) /* bounds what a connection has to queue */
+#define QUICK_BYTES (4 * KIB)   /* so little is often a question that is answered at once */
 
 struct filling {
     struct lane *lane;
@@ -45,8 +46,12 @@ static struct pair_entry tell(struct mirror *mirror, enum entry_kind kind)
 {
     mirror->must_tell = false;
     list_remove(&mirror->in_owing);
-    return (struct pair_entry){kind, .handle = mirror->their_handle, .position = mirror->sent,
-                               .arrived = mirror->arrived, .consumed = mirror->consumed};
+    return (struct pair_entry){kind,
+                               mirror->port->client ? 0 : ENTRY_CLOSED,
+                               .handle = mirror->their_handle,
+                               .position = mirror->sent,
+                               .arrived = mirror->arrived,
+                               .consumed = mirror->consumed};
 }
 
 static void add_opening(struct filling *filling, struct mirror *mirror)
@@ -71,11 +76,12 @@ static void add_bytes(struct filling *filling, struct mirror *mirror, uint64_t w
     mirror->sent += bytes;
     trunk->in_flight += bytes;
     node->counters.pair_bytes_sent += bytes;
+    lane_count(filling->lane, bytes, 0);
     if (mirror->port->client)
         tenant_count_traffic(mirror->port->client->tenant, bytes);
     if ((mirror->urged > mirror->urge_told && mirror->sent >= mirror->urged) ||
         (bytes && trunk->in_flight >= IN_FLIGHT_MAX / 2)) {
-        entry->flags = ENTRY_URGENT;
+        entry->flags |= ENTRY_URGENT;
         mirror->urge_told = mirror->sent;
     }
     if (bytes && !trunk->timed) {
@@ -95,6 +101,11 @@ static bool may_send(const struct mirror *mirror)
     return !until && trunk->in_flight < IN_FLIGHT_MAX;
 }
 
+static bool has_bytes(const struct mirror *mirror)
+{
+    return mirror->sent < mirror->written && !mirror->unwanted;
+}
+
 /* Returns whether it has bytes left. */
 static bool add_mirror(struct filling *filling, struct mirror *mirror)
 {
@@ -102,13 +113,13 @@ static bool add_mirror(struct filling *filling, struct mirror *mirror)
         add_opening(filling, mirror);
     if (!mirror->their_handle)
         return false;
-    while (mirror->sent < mirror->written && may_send(mirror))
+    while (has_bytes(mirror) && may_send(mirror))
         add_bytes(filling, mirror, mirror->written - mirror->sent);
     bool must_urge =
         mirror->urged > MAX(mirror->urge_told, mirror->delivered) && mirror->sent >= mirror->urged;
     if (mirror->must_tell || must_urge)
         add_bytes(filling, mirror, 0);
-    return mirror->sent < mirror->written;
+    return has_bytes(mirror);
 }
 
 void trunk_flush(struct task *task)
@@ -118,12 +129,15 @@ void trunk_flush(struct task *task)
     if (!trunk->lane)
         return;
     struct filling filling = begin(trunk->lane);
+    uint64_t before = trunk->in_flight;
     struct list due;
     list_take(&due, &trunk->due);
     for (struct mirror *mirror; (mirror = list_pop(&due, struct mirror, in_due));)
         if (add_mirror(&filling, mirror))
             list_append(&trunk->due, &mirror->in_due);
     finish(&filling);
+    if (trunk->in_flight > before && trunk->in_flight <= QUICK_BYTES)
+        engine_await_answer(trunk->link->node);
     if (list_empty(&trunk->owing))
         timer_clear(trunk->link->node, &trunk->acknowledging);
 }

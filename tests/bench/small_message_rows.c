@@ -1,4 +1,5 @@
-/* 8-byte messages between two processes. Every message is checked, and every send is retired. */
+/* 8-byte messages between two processes. Every message is checked, and every send is known to be delivered.
+ */
 #include <stdio.h>
 
 #include "tests/bench/nodes.h"
@@ -8,7 +9,8 @@
 #include "tests/support/cleanup.h"
 #include "tests/support/traffic.h"
 
-#define WINDOW 2048U /* of sends, and of receives */
+#define WINDOW 4096U /* of sends, and of receives */
+#define BATCH 64U
 
 struct small_work {
     struct ucx_test ucx;
@@ -57,23 +59,33 @@ static void ping_pong(const struct party *party, uint64_t count, bool begins)
     check(gpurdma_wait(party->client, sends[(count - begins) % 2], PATIENCE_MS));
 }
 
+static void start_batch(const struct party *party, uint64_t *words, uint64_t first, bool sends,
+                        gpurdma_request *last)
+{
+    for (uint64_t i = 0; i < BATCH; i++) {
+        gpurdma_request *request = i == BATCH - 1 ? last : NULL;
+        words[i] = sends ? first + i : UINT64_MAX;
+        check(sends ? gpurdma_send(party->endpoint, party->other, 0, &words[i], sizeof(*words), NULL, request)
+                    : gpurdma_recv(party->endpoint, party->other, 0, GPURDMA_EXACT_TAG, &words[i],
+                                   sizeof(*words), NULL, request));
+    }
+}
+
+/* Messages keep their order, so a batch has ended when its last has. */
 static void stream(const struct party *party, uint64_t count, bool sends)
 {
     uint64_t words[WINDOW];
-    gpurdma_request requests[WINDOW];
-    for (uint64_t i = 0; i < count + WINDOW; i++) {
-        uint64_t *word = &words[i % WINDOW];
-        gpurdma_request *request = &requests[i % WINDOW];
-        if (i >= WINDOW) {
-            check(gpurdma_wait(party->client, *request, PATIENCE_MS));
-            require(*word == i - WINDOW);
+    gpurdma_request requests[WINDOW / BATCH];
+    for (uint64_t first = 0; first < count + WINDOW; first += BATCH) {
+        uint64_t *batch = &words[first % WINDOW];
+        gpurdma_request *last = &requests[first % WINDOW / BATCH];
+        if (first >= WINDOW) {
+            check(gpurdma_wait(party->client, *last, PATIENCE_MS));
+            for (uint64_t i = 0; i < BATCH; i++)
+                require(batch[i] == first - WINDOW + i);
         }
-        if (i >= count)
-            continue;
-        *word = sends ? i : UINT64_MAX;
-        check(sends ? gpurdma_send(party->endpoint, party->other, 0, word, sizeof(*word), NULL, request)
-                    : gpurdma_recv(party->endpoint, party->other, 0, GPURDMA_EXACT_TAG, word, sizeof(*word),
-                                   NULL, request));
+        if (first < count)
+            start_batch(party, batch, first, sends, last);
     }
 }
 
@@ -125,7 +137,7 @@ static void *prepare(const struct series *series)
 /* Does a tenth of the work first, as UCX does, and returns how much the whole is. */
 static unsigned warm_up(const struct series *series)
 {
-    unsigned count = series->rehearsal ? 100 : ((const struct small_work *)series->work)->count;
+    unsigned count = series->rehearsal ? 10 * BATCH : ((const struct small_work *)series->work)->count;
     converse(series, series->rig, count / 10);
     return count;
 }

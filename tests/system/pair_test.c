@@ -1,6 +1,8 @@
 /* The transport under endpoints: where its traffic goes, and what it lives through. */
+#include <netinet/in.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include "proto/pair.h"
@@ -56,6 +58,9 @@ static void two_nodes_share_frames_and_count_them(void)
     require(sent > 5000 * SMALL / 3);
     assert_int_equal(daemon_counter(couple.far_daemon, "pair_bytes_received"), sent);
     assert_int_equal(daemon_counter(couple.far_daemon, "introductions"), 0);
+    assert_int_equal(json_number_at(daemon_report(couple.near_daemon, "rails"), "rails.0.bytes_sent"), sent);
+    assert_int_equal(json_number_at(daemon_report(couple.far_daemon, "rails"), "rails.0.bytes_received"),
+                     sent);
 
     static const uint64_t word = 7;
     uint64_t frames = daemon_counter(couple.near_daemon, "pair_frames_sent");
@@ -273,6 +278,116 @@ static void every_damaged_address_is_refused(void)
     require(done.status < 0 && strstr(done.cause, "--listen"));
 }
 
+static void pass_word(const struct party *from, const struct party *to)
+{
+    uint64_t word = 5, heard = 0;
+    must(result_of(from->client, word_send(from, &word)));
+    must(result_of(to->client, word_receive(to, &heard)));
+    assert_int_equal(heard, word);
+}
+
+static void reach_through(const char *host)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.listen = scoped_text("%s:0", host)});
+    struct party near = party_new(daemon_start(NULL), 0), far = party_new(daemon, 0);
+    parties_meet(&near, &far);
+    pass_word(&near, &far);
+    pass_word(&far, &near);
+}
+
+static void an_ipv6_address_is_reached(void)
+{
+    int probe = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    struct sockaddr_in6 loopback = {AF_INET6, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
+    bool usable = probe >= 0 && bind(probe, (struct sockaddr *)&loopback, sizeof(loopback)) == 0;
+    close(probe);
+    if (!usable)
+        skip_because("this machine has no IPv6 loopback address");
+    reach_through("[::1]");
+}
+
+/* Both are 127.0.0.1 to the resolver, which needs no name server for them. */
+static void long_host_names_are_reached(void)
+{
+    const char *fitting = "127.0.0.00000000000000000001", *longer = "127.0.0.000000000000000000001";
+    assert_int_equal(strlen(fitting), sizeof(((struct endpoint_address *)0)->host));
+    reach_through(fitting);
+    reach_through(longer);
+}
+
+static struct couple tenant_couple(const char *terms)
+{
+    const char *socket = scratch_path("tenant");
+    const char *file =
+        scratch_file("tenant.conf", scoped_text("[tenant red]\nsocket = %s\n%s\n", socket, terms));
+    struct couple couple = {.near_daemon =
+                                daemon_start(&(struct daemon_options){.arguments = WORDS("--config", file)}),
+                            .far_daemon = daemon_start(NULL)};
+    couple.near = party_new(&(struct daemon){.socket = socket}, 0);
+    couple.far = party_new(couple.far_daemon, 0);
+    parties_meet(&couple.near, &couple.far);
+    return couple;
+}
+
+static int try_endpoint(gpurdma_client *client)
+{
+    gpurdma_endpoint *endpoint;
+    return gpurdma_endpoint_open(client, NULL, &endpoint);
+}
+
+static void quotas_count_endpoints_and_pairs(void)
+{
+    struct couple couple = tenant_couple("max-pinned-bytes = 768 KiB\nmax-descriptors = 7");
+    static const uint64_t word = 1;
+    parties_greet(&couple.near, &couple.far);
+    struct party second = party_beside(&couple.near, 0), outsider = party_beside(&couple.far, 0);
+    must_fail(EDQUOT, try_endpoint(couple.near.client));
+    expect_text(gpurdma_last_error(), "max-descriptors");
+
+    parties_meet(&second, &outsider);
+    must_fail(EDQUOT, result_of(second.client, word_send(&second, &word)));
+    must_fail(EDQUOT, result_of(outsider.client, word_send(&outsider, &word)));
+    parties_greet(&couple.near, &couple.far);
+
+    gpurdma_endpoint_close(couple.near.endpoint);
+    wait_until(try_endpoint(couple.near.client) == 0);
+    pass_word(&second, &outsider);
+}
+
+static void the_bandwidth_cap_holds_messages_back(void)
+{
+    enum { COUNT = 2 * MIB / SMALL };
+    struct couple couple = tenant_couple("bandwidth = 8 MiB/s");
+    static const uint8_t bytes[SMALL];
+    gpurdma_request last = 0;
+    uint64_t began = clock_now();
+    for (unsigned i = 0; i < COUNT; i++)
+        must(gpurdma_send(couple.near.endpoint, couple.near.other, 0, bytes, SMALL, NULL, &last));
+    must(result_of(couple.near.client, last));
+    require(ms_since(began) >= 200);
+}
+
+/* It waits only for requests that it has cancelled, which needs no poll. */
+static void a_program_that_never_has_to_wait_still_receives(void)
+{
+    struct couple couple = couple_new(&one_node);
+    const struct party *busy = &couple.near;
+    static const uint64_t word = 9;
+    uint64_t heard = 0;
+    parties_greet(&couple.near, &couple.far);
+    gpurdma_request received = word_receive(busy, &heard), sent = 0;
+    for (uint64_t began = clock_now(); !sent || gpurdma_wait(couple.far.client, sent, 0) != 0;) {
+        gpurdma_request idle = party_recv(busy, 1, NULL, 0, NULL);
+        must(gpurdma_cancel(busy->client, idle));
+        must_fail(ECANCELED, gpurdma_wait(busy->client, idle, 0));
+        if (!sent && ms_since(began) >= 20)
+            sent = party_send(&couple.far, 0, &word, sizeof(word), OPTS(.flags = GPURDMA_UNTIL_MATCHED));
+        require(ms_since(began) < PATIENCE_MS);
+    }
+    must(result_of(busy->client, received));
+    assert_int_equal(heard, word);
+}
+
 /* A port without the library, and so without its manners. */
 struct raw_port {
     int line;
@@ -336,7 +451,7 @@ static struct note await_note(const struct raw_port *port, enum note_kind kind, 
     return note;
 }
 
-static void nonsense_on_one_node_ends_only_its_pair(void)
+static void nonsense_on_one_node_ends_only_its_pair(const void *by_ringing)
 {
     struct couple couple = couple_new(&one_node);
     struct raw_port *port = raw_port_open(couple.near_daemon);
@@ -347,10 +462,11 @@ static void nonsense_on_one_node_ends_only_its_pair(void)
     unsigned side = await_note(port, NOTE_MEETING, fds).side;
     require(ftruncate(fds[MEETING_MEMORY], 0) < 0);
     uint8_t *memory = shm_map(fds[MEETING_MEMORY], 0, PAIR_BYTES);
-    uint64_t head = record_head(0, UINT32_MAX);
+    uint64_t head = by_ringing ? 0 : record_head(0, UINT32_MAX);
     memcpy(memory + PAIR_WORDS_BYTES + side * PAIR_RING_BYTES, &head, sizeof(head));
     shared_store(&((struct pair_words *)memory)->sides[side].joined, 1);
-    must_sys(write(fds[MEETING_SOCKET], "", 1));
+    static const char bells[1000];
+    must_sys(write(fds[MEETING_SOCKET], bells, by_ringing ? sizeof(bells) : 1));
     must_fail(EPROTO, result_of(couple.near.client, received));
     munmap(memory, PAIR_BYTES);
     for (size_t i = 0; i < MEETING_FDS; i++)
@@ -365,19 +481,58 @@ static void mark_work(const struct raw_port *port, uint32_t slot)
     note_send(port->line, &(struct note){.kind = NOTE_BELL}, NULL, 0);
 }
 
+static struct pair_words *begin_pair(const struct raw_port *port, uint32_t slot,
+                                     const struct gpurdma_address *address)
+{
+    struct pair_words *words = (struct pair_words *)(port->memory + slot_offset(slot));
+    memcpy(&words->mirror.address, address, sizeof(*address));
+    shared_store(&words->mirror.nonce, 1);
+    mark_work(port, slot);
+    return words;
+}
+
+/* As when a job is killed. They have more in flight than a link allows, and nobody takes it. */
+static void pairs_that_end_together_stall_no_other(void)
+{
+    enum { PAIRS = 20 };
+    struct couple couple = couple_new(&two_nodes);
+    struct daemon *daemons[] = {couple.near_daemon, couple.far_daemon};
+    struct raw_port *ports[PAIRS][2];
+    struct pair_words *words[PAIRS][2];
+    parties_greet(&couple.near, &couple.far);
+    for (size_t i = 0; i < PAIRS; i++) {
+        for (size_t side = 0; side < 2; side++)
+            ports[i][side] = raw_port_open(daemons[side]);
+        for (size_t side = 0; side < 2; side++)
+            words[i][side] = begin_pair(ports[i][side], 0, &ports[i][!side]->address);
+    }
+    for (size_t i = 0; i < PAIRS; i++)
+        wait_until(shared_load(&words[i][0]->mirror.their_nonce) &&
+                   shared_load(&words[i][1]->mirror.their_nonce));
+    for (size_t i = 0; i < PAIRS; i++) {
+        for (size_t side = 0; side < 2; side++)
+            shared_store(&((struct port_words *)ports[i][side]->memory)->closed, 1);
+        for (size_t side = 0; side < 2; side++)
+            shared_store(&words[i][side]->rings[RING_OUT].written, PAIR_RING_BYTES);
+        for (size_t side = 0; side < 2; side++)
+            mark_work(ports[i][side], 0);
+    }
+    for (size_t i = 0; i < PAIRS; i++)
+        wait_within(20000,
+                    shared_load(&words[i][0]->mirror.ended) && shared_load(&words[i][1]->mirror.ended));
+    parties_greet(&couple.near, &couple.far);
+}
+
 static void nonsense_between_nodes_ends_only_its_pair(void)
 {
     struct couple couple = couple_new(&two_nodes);
     struct raw_port *port = raw_port_open(couple.near_daemon);
     for (uint32_t slot = 0; slot < 3; slot++) {
-        struct pair_words *words = (struct pair_words *)(port->memory + slot_offset(slot));
         struct party victim = party_beside(&couple.far, 0);
         uint64_t word = 0;
         party_aim(&victim, &port->address);
         gpurdma_request received = word_receive(&victim, &word);
-        memcpy(&words->mirror.address, &victim.address, sizeof(victim.address));
-        shared_store(&words->mirror.nonce, 1);
-        mark_work(port, slot);
+        struct pair_words *words = begin_pair(port, slot, &victim.address);
         wait_until(shared_load(&words->mirror.their_nonce));
         /* Bytes that are no record, more than the ring holds, and more consumed than has come. */
         pattern_fill((uint8_t *)words + PAIR_WORDS_BYTES, 64, NEW_SEED, 0);
@@ -392,6 +547,50 @@ static void nonsense_between_nodes_ends_only_its_pair(void)
     ((struct pair_words *)(port->memory + slot_offset(3)))->mirror.ended = 0;
     mark_work(port, 3);
     parties_stream(&couple.near, &couple.far, (struct traffic){.count = 1000, SMALL});
+}
+
+static void a_client_has_a_limit_of_endpoints(void)
+{
+    enum { CLIENT_PORTS_MAX = 1024 };
+    struct rlimit limit;
+    must_sys(getrlimit(RLIMIT_NOFILE, &limit));
+    if (limit.rlim_max < 4 * CLIENT_PORTS_MAX)
+        skip_because("the hard limit on descriptors is too low");
+    must_sys(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}));
+    struct couple couple = couple_new(&one_node);
+    struct raw_client *raw = raw_open(couple.near_daemon);
+    int memory = must(shm_create("gpurdma-port", PORT_BYTES)), ends[2];
+    must_sys(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
+    for (unsigned i = 0; i < CLIENT_PORTS_MAX; i++)
+        must(state_port(raw, memory, ends[1])->status);
+    must_fail(EDQUOT, state_port(raw, memory, ends[1])->status);
+    must(try_endpoint(couple.near.client));
+    close(ends[0]);
+    close(ends[1]);
+    close(memory);
+    wait_until(mapped_ports(couple.near_daemon) == 3);
+}
+
+/* The daemon is stopped, so that they all still wait for their introductions. */
+static void an_endpoint_has_a_limit_of_peers(void)
+{
+    struct couple couple = couple_new(&one_node);
+    struct endpoint_address address;
+    uint64_t word;
+    memcpy(&address, &couple.far.address, sizeof(address));
+    freeze(couple.near_daemon->pid);
+    for (uint32_t i = 0; i <= PORT_SLOTS; i++) {
+        struct gpurdma_address given;
+        memcpy(&address.endpoint, &i, sizeof(i));
+        address_seal(&address);
+        memcpy(&given, &address, sizeof(given));
+        party_aim(&couple.near, &given);
+        if (i < PORT_SLOTS)
+            word_receive(&couple.near, &word);
+    }
+    must_fail(EDQUOT, gpurdma_send(couple.near.endpoint, couple.near.other, 0, NULL, 0, NULL, NULL));
+    expect_text(gpurdma_last_error(), "8192 peers");
+    thaw(couple.near_daemon->pid);
 }
 
 int main(int argc, char **argv)
@@ -409,7 +608,18 @@ int main(int argc, char **argv)
         CASES_SHARED(a_death_ends_the_pair_after_its_records),
         CASES_SHARED(a_stopped_receiver_stalls_no_other_pair),
         CASE(every_damaged_address_is_refused),
-        CASE(nonsense_on_one_node_ends_only_its_pair),
+        CASE(an_ipv6_address_is_reached),
+        CASE(long_host_names_are_reached),
+        CASE(quotas_count_endpoints_and_pairs),
+        CASE(the_bandwidth_cap_holds_messages_back),
+        CASE(a_program_that_never_has_to_wait_still_receives),
+        CASE_WITH("nonsense_on_one_node_ends_only_its_pair/record", nonsense_on_one_node_ends_only_its_pair,
+                  NULL),
+        CASE_WITH("nonsense_on_one_node_ends_only_its_pair/bells", nonsense_on_one_node_ends_only_its_pair,
+                  "yes"),
+        CASE(pairs_that_end_together_stall_no_other),
+        CASE(a_client_has_a_limit_of_endpoints),
+        CASE(an_endpoint_has_a_limit_of_peers),
         CASE(nonsense_between_nodes_ends_only_its_pair),
     };
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

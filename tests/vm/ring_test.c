@@ -43,10 +43,32 @@ static void broken_queue_pairs_lose_and_repeat_nothing(void)
     require(daemon_counter(daemons[1], "verbs_ring_writes") > 30);
 }
 
+static bool goes_over_the_first_rail(void)
+{
+    uint64_t before = json_number_at(daemon_report(daemons[0], "rails"), "rails.0.bytes_sent");
+    parties_greet(&near, &far);
+    return json_number_at(daemon_report(daemons[0], "rails"), "rails.0.bytes_sent") > before;
+}
+
+static void iwarp_sends_in_place_of_writing(void)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(daemons); i++) {
+        daemon_stop_for_restart(daemons[i]);
+        daemons[i]->options.environment = WORDS("VERBS_SHIM_IWARP=1");
+        daemon_start_again(daemons[i]);
+    }
+    assert_string_equal(json_text_at(daemon_report(daemons[0], "devices"), "rails.0.transport"), "iwarp");
+    wait_until(goes_over_the_first_rail());
+    parties_stream(&near, &far, (struct traffic){.count = 100, 8000});
+    require(json_number_at(daemon_report(daemons[1], "rails"), "rails.0.bytes_received") > 200 * KIB);
+    assert_int_equal(sum_of("verbs_ring_writes"), 0);
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {CASE(small_messages_cost_at_most_one_write_each),
-                                      CASE(broken_queue_pairs_lose_and_repeat_nothing)};
+                                      CASE(broken_queue_pairs_lose_and_repeat_nothing),
+                                      CASE(iwarp_sends_in_place_of_writing)};
     struct daemon_options options = {
         .verbs = true, .arguments = WORDS("--peer-timeout", "40000", "--restart-wait", "60000")};
     for (size_t i = 0; i < ARRAY_SIZE(daemons); i++)

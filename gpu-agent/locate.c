@@ -5,16 +5,12 @@
 
 #include "gpu-agent/memory.h"
 
-/* The end of the heap, which the C library keeps; sbrk(0) would be a call. */
-extern void *__curbrk; // NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
-
-/* What is known of the process. Each only ever moves on, so threads may race to set it. */
-static uintptr_t heap_start;
-static const struct cuda_driver *driver; /* once CUDA is initialised */
+struct host_memory host_memory;
+static const struct cuda_driver *driver; /* once CUDA is initialised; threads may race to set it */
 
 __attribute__((constructor)) static void note_heap(void)
 {
-    heap_start = (uintptr_t)sbrk(0);
+    host_memory.heap_start = (uintptr_t)sbrk(0);
 }
 
 struct stack {
@@ -29,6 +25,10 @@ static __attribute__((cold, noinline)) struct stack find_stack(void)
     if (pthread_getattr_np(pthread_self(), &attributes) == 0) {
         pthread_attr_getstack(&attributes, &low, &size);
         pthread_attr_destroy(&attributes);
+    }
+    if (low && gettid() == getpid() && !host_memory.stack_high) {
+        host_memory.stack_low = (uintptr_t)low;
+        __atomic_store_n(&host_memory.stack_high, (uintptr_t)low + size, __ATOMIC_RELEASE);
     }
     return (struct stack){(uintptr_t)low, (uintptr_t)low + size};
 }
@@ -76,10 +76,8 @@ static __attribute__((noinline)) bool ask_cuda(const void *address, int *device)
 
 bool gpu_locate(const void *address, int *device)
 {
-    uintptr_t at = (uintptr_t)address;
     *device = -1;
-    return (at >= heap_start && at < (uintptr_t)__atomic_load_n(&__curbrk, __ATOMIC_RELAXED)) ||
-           is_on_stack(at) || ask_cuda(address, device);
+    return is_plainly_host_memory(address) || is_on_stack((uintptr_t)address) || ask_cuda(address, device);
 }
 
 static bool walk_chunks(const struct cuda_driver *cuda, CUdeviceptr address, size_t size,

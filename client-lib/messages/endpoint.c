@@ -89,7 +89,7 @@ static bool poll_endpoint(struct driver *driver)
     if (unlikely(ferry_has_work(&endpoint->ferry)))
         worked |= ferry_poll(&endpoint->ferry);
     if (!worked && !list_empty(&endpoint->unconfirmed))
-        sends_urge(endpoint, false);
+        sends_urge(endpoint);
     return worked;
 }
 
@@ -97,7 +97,7 @@ static bool arm_endpoint(struct driver *driver)
 {
     gpurdma_endpoint *endpoint = container_of(driver, gpurdma_endpoint, driver);
     if (!list_empty(&endpoint->unconfirmed))
-        sends_urge(endpoint, true);
+        sends_urge(endpoint);
     return list_empty(&endpoint->unpumped) && !ferry_has_work(&endpoint->ferry) && port_arm(endpoint->port);
 }
 

@@ -2,7 +2,7 @@
 
 #include "gpu-agent/shuttle.h"
 
-struct block {
+struct ferry_block {
     struct ferry_job *job;
     uint64_t bytes;
 };
@@ -16,7 +16,7 @@ struct dock {
     bool is_building;
     struct list waiting; /* jobs, for the shuttle or for a slot */
     unsigned first, count;
-    struct block blocks[SHUTTLE_SLOTS];
+    struct ferry_block blocks[SHUTTLE_SLOTS];
 };
 
 void ferry_init(struct ferry *ferry, struct progress *progress)
@@ -112,7 +112,7 @@ static bool start_block(struct dock *dock, struct ferry_job *job, struct portion
         memcpy(gpu_shuttle_slot(dock->shuttle, slot), job->shadow + job->started, portion.bytes);
     if (!gpu_shuttle_start(dock->shuttle, slot, portion.address, portion.bytes, job->to_payload))
         return false;
-    dock->blocks[slot] = (struct block){job, portion.bytes};
+    dock->blocks[slot] = (struct ferry_block){job, portion.bytes};
     dock->count++;
     dock->ferry->running++;
     job->device = dock->device;
@@ -159,7 +159,7 @@ static bool end_block(struct ferry *ferry, struct dock *dock)
     enum shuttle_state state = gpu_shuttle_check(dock->shuttle, dock->first, false);
     if (state == SHUTTLE_RUNNING)
         return false;
-    struct block block = dock->blocks[dock->first];
+    struct ferry_block block = dock->blocks[dock->first];
     struct ferry_job *job = block.job;
     if (state == SHUTTLE_FAILED)
         fail_job(job);

@@ -46,24 +46,52 @@ static enum verdict keep_whole(const struct arrival *arrival, const void *bytes)
     return TAKEN;
 }
 
-static inline enum verdict take_whole(struct peer *peer, struct record record)
+static __attribute__((noinline)) enum verdict match_whole(struct peer *peer, struct record_header header,
+                                                          uint64_t tag, uint64_t data, const void *start,
+                                                          uint64_t bytes)
 {
-    bool has_data = record.header.flags & RECORD_HAS_DATA;
-    uint32_t lead = sizeof(struct whole_record) + (has_data ? sizeof(uint64_t) : 0);
-    uint64_t cost = (uint64_t)record.bytes - lead + WHOLE_OVERHEAD;
-    if (unlikely(record.bytes < lead || !credit_take(peer, CREDIT_BYTES, cost)))
+    struct arrival arrival = arrival_of(peer, header, tag);
+    arrival.data = data;
+    arrival.bytes = bytes;
+    if (!credit_take(peer, CREDIT_BYTES, bytes + WHOLE_OVERHEAD))
         return NONSENSE;
-    const struct whole_record *whole = (const struct whole_record *)record.start;
-    struct arrival arrival = arrival_of(peer, record.header, __atomic_load_n(&whole->tag, __ATOMIC_RELAXED));
-    arrival.data = has_data ? *(const uint64_t *)(whole + 1) : 0;
-    arrival.bytes = record.bytes - lead;
-    peer->heard = true;
     struct receive *receive = receives_take(peer->endpoint, &arrival.entry.key);
     if (!receive)
-        return keep_whole(&arrival, record.start + lead);
-    credit_release(peer, CREDIT_BYTES, cost);
-    receive_whole(receive, &arrival, record.start + lead);
+        return keep_whole(&arrival, start);
+    credit_release(peer, CREDIT_BYTES, bytes + WHOLE_OVERHEAD);
+    receive_whole(receive, &arrival, start);
     return peer->endpoint->posted.count ? TAKEN : TAKEN_LAST;
+}
+
+/* Mostly the oldest receive matches, and has room in one host buffer. */
+static inline enum verdict take_whole(struct peer *peer, struct record record)
+{
+    gpurdma_endpoint *endpoint = peer->endpoint;
+    bool has_data = record.header.flags & RECORD_HAS_DATA;
+    uint32_t lead = sizeof(struct whole_record) + (has_data ? sizeof(uint64_t) : 0);
+    if (unlikely(record.bytes < lead))
+        return NONSENSE;
+    const struct whole_record *whole = (const struct whole_record *)record.start;
+    uint64_t tag = __atomic_load_n(&whole->tag, __ATOMIC_RELAXED);
+    uint64_t data = has_data ? *(const uint64_t *)(whole + 1) : 0, bytes = record.bytes - lead;
+    struct receive *receive = list_first(&endpoint->posted.entries, struct receive, entry.link);
+    struct match_key key = {peer->number, tag, GPURDMA_EXACT_TAG, record.header.topic};
+    peer->heard = true;
+    if (unlikely(!receive || !keys_match(&receive->entry.key, &key) || bytes > receive->payload.bytes ||
+                 receive->payload.segments || payload_on_gpu(&receive->payload)))
+        return match_whole(peer, record.header, tag, data, record.start + lead, bytes);
+    if (unlikely(!credit_pass(peer, CREDIT_BYTES, bytes + WHOLE_OVERHEAD)))
+        return NONSENSE;
+    receive_unpost(endpoint, receive);
+    copy_bytes(receive->payload.address, record.start + lead, bytes);
+    struct local *local = receive_local(receive);
+    local->peer = key.peer;
+    local->tag = tag;
+    local->data = data;
+    local->bytes = local->message_bytes = bytes;
+    local->flags = has_data ? GPURDMA_HAS_DATA : 0;
+    local_end(endpoint->progress, local, CAUSE_NONE);
+    return endpoint->posted.count ? TAKEN : TAKEN_LAST;
 }
 
 /* A later version may have made the record longer. */

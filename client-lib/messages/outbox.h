@@ -46,3 +46,14 @@ static inline void credit_release(struct peer *peer, enum credit kind, uint64_t 
     peer->accounts[kind].released += amount;
     credit_review(peer, kind);
 }
+
+/* Both at once, for a message that is not kept. */
+static inline bool credit_pass(struct peer *peer, enum credit kind, uint64_t amount)
+{
+    struct account *account = &peer->accounts[kind];
+    if (unlikely(amount > account->limit - account->taken))
+        return false;
+    account->taken += amount;
+    credit_release(peer, kind, amount);
+    return true;
+}

@@ -1,11 +1,16 @@
 #include "client-lib/messages/payload.h"
 
-int payload_refuse(const void *address, size_t bytes)
+int payload_locate(const void *address, size_t bytes, int *device)
 {
+    *device = GPURDMA_HOST;
+    if (!bytes)
+        return 0;
     if (!address)
         return fail(-EINVAL, "a buffer of %zu bytes is NULL; pass a valid one", bytes);
     if (!range_fits((uintptr_t)address, bytes, INT64_MAX))
         return fail(-ERANGE, "%zu bytes at %p overflow the address space; check the size", bytes, address);
+    if (gpu_locate(address, device))
+        return 0;
     return fail(-EIO, "CUDA cannot tell what memory %p is; look for an earlier CUDA error in this program",
                 address);
 }
@@ -87,14 +92,14 @@ struct portion payload_at(const struct payload *payload, uint64_t offset)
     return rest_of(payload, segment_at(payload, offset), offset);
 }
 
-void payload_copy_segments(const struct payload *payload, uint64_t offset, void *packed, uint64_t bytes,
+void payload_copy_segments(struct payload payload, uint64_t offset, void *packed, uint64_t bytes,
                            bool to_payload)
 {
     if (!bytes)
         return;
     uint8_t *at = packed;
-    for (const struct segment *segment = segment_at(payload, offset); bytes; segment++) {
-        struct portion portion = rest_of(payload, segment, offset);
+    for (const struct segment *segment = segment_at(&payload, offset); bytes; segment++) {
+        struct portion portion = rest_of(&payload, segment, offset);
         uint64_t part = MIN(portion.bytes, bytes);
         memcpy(to_payload ? portion.address : at, to_payload ? at : portion.address, part);
         at += part;

@@ -30,18 +30,25 @@ struct portion {
     int device;
 };
 
-int payload_refuse(const void *address, size_t bytes) __attribute__((cold));
+int payload_locate(const void *address, size_t bytes, int *device);
+
+static inline struct payload payload_in_host(const void *address, size_t bytes)
+{
+    return (struct payload){bytes, (uint8_t *)address, NULL, 1, GPURDMA_HOST, false};
+}
 
 /* These find out what memory the buffers are, and set the last error on failure. */
 static inline int payload_of(struct payload *payload, const void *address, size_t bytes)
 {
     int device = GPURDMA_HOST;
-    if (bytes && unlikely(!address || !range_fits((uintptr_t)address, bytes, INT64_MAX) ||
-                          !gpu_locate(address, &device))) {
-        int status = payload_refuse(address, bytes);
-        return status < 0 ? status : -EIO;
+    if (unlikely(bytes > INT32_MAX || !is_plainly_host_memory(address))) {
+        int found, status = payload_locate(address, bytes, &found);
+        if (status < 0)
+            return status;
+        device = found;
     }
-    *payload = (struct payload){bytes, (uint8_t *)address, NULL, 1, (int16_t)device, false};
+    *payload = payload_in_host(address, bytes);
+    payload->device = (int16_t)device;
     return 0;
 }
 
@@ -65,7 +72,7 @@ static inline bool payload_on_gpu(const struct payload *payload)
 /* From this offset, which is within the payload, to the end of its buffer. */
 struct portion payload_at(const struct payload *payload, uint64_t offset);
 
-void payload_copy_segments(const struct payload *payload, uint64_t offset, void *packed, uint64_t bytes,
+void payload_copy_segments(struct payload payload, uint64_t offset, void *packed, uint64_t bytes,
                            bool to_payload);
 
 static inline void copy_bytes(void *to, const void *from, uint64_t bytes)
@@ -80,7 +87,7 @@ static inline void copy_bytes(void *to, const void *from, uint64_t bytes)
 static inline void payload_read(const struct payload *payload, uint64_t offset, void *to, uint64_t bytes)
 {
     if (unlikely(payload->segments))
-        payload_copy_segments(payload, offset, to, bytes, false);
+        payload_copy_segments(*payload, offset, to, bytes, false);
     else if (bytes)
         copy_bytes(to, payload->address + offset, bytes);
 }
@@ -89,7 +96,7 @@ static inline void payload_write(const struct payload *payload, uint64_t offset,
                                  uint64_t bytes)
 {
     if (unlikely(payload->segments))
-        payload_copy_segments(payload, offset, (void *)from, bytes, true);
+        payload_copy_segments(*payload, offset, (void *)from, bytes, true);
     else if (bytes)
         copy_bytes(payload->address + offset, from, bytes);
 }

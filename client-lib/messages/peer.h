@@ -32,10 +32,10 @@ struct peer {
     struct account accounts[CREDIT_KINDS];
     bool credit_due, greeted;
     bool heard;  /* a message has come since the last send */
-    bool chatty; /* one had come before the last send, so the answer may bring word of delivery */
+    bool chatty; /* an answer to the last send is expected, which will bring word of delivery */
+    uint8_t doubts, next_doubts;       /* for how many sends none is expected, after one that did not come */
     struct list unconfirmed, unpumped; /* in the endpoint's lists */
-    uint64_t idle_since;
-    uint64_t promised; /* the end of the last record that the program takes as sent */
+    uint64_t promised;                 /* the end of the last record that the program takes as sent */
     uint32_t interruptions, next_id;
     struct departure *departures; /* by id */
     struct incoming *incoming;

@@ -28,9 +28,7 @@ void receive_fail(struct receive *receive, const struct peer *peer, enum cause c
 
 static void fail_posted(struct receive *receive, enum cause cause)
 {
-    match_remove(&receive->endpoint->posted, &receive->entry);
-    if (receive->from)
-        receive->from->posted--;
+    receive_unpost(receive->endpoint, receive);
     receive_fail(receive, receive->from, cause);
 }
 
@@ -107,7 +105,7 @@ void arrivals_free(gpurdma_endpoint *endpoint)
     }
 }
 
-static void take_arrival(struct receive *receive, struct arrival *arrival)
+static __attribute__((noinline)) void take_arrival(struct receive *receive, struct arrival *arrival)
 {
     struct peer *peer = arrival->peer;
     arrival_withdraw(arrival);
@@ -121,9 +119,9 @@ static void take_arrival(struct receive *receive, struct arrival *arrival)
         outbox_pump(peer);
 }
 
-static inline int begin_receive(gpurdma_endpoint *endpoint, const struct payload *payload,
-                                const struct gpurdma_copy_opts *opts, gpurdma_request *request,
-                                struct receive **receive)
+static inline __attribute__((always_inline)) int
+begin_receive(gpurdma_endpoint *endpoint, const struct payload *payload, const struct gpurdma_copy_opts *opts,
+              gpurdma_request *request, struct receive **receive)
 {
     struct local *local;
     int status = local_begin(endpoint->progress, opts, request, cancel_receive, &local);
@@ -150,8 +148,10 @@ static inline int find_source(gpurdma_endpoint *endpoint, gpurdma_peer from, str
     return likely((*peer)->pair) ? 0 : peer_connect(*peer);
 }
 
-static inline int post(gpurdma_endpoint *endpoint, const struct match_key *key, const struct payload *payload,
-                       const struct gpurdma_copy_opts *opts, gpurdma_request *request)
+static inline __attribute__((always_inline)) int post(gpurdma_endpoint *endpoint, const struct match_key *key,
+                                                      const struct payload *payload,
+                                                      const struct gpurdma_copy_opts *opts,
+                                                      gpurdma_request *request)
 {
     struct peer *from;
     struct receive *receive;
@@ -160,7 +160,11 @@ static inline int post(gpurdma_endpoint *endpoint, const struct match_key *key, 
         status = begin_receive(endpoint, payload, opts, request, &receive);
     if (unlikely(status < 0))
         return status;
-    struct match_entry *waiting = match_message(&endpoint->unmatched, key);
+    struct match_entry *waiting =
+        endpoint->unmatched.count
+            ? match_message(&endpoint->unmatched,
+                            &(struct match_key){key->peer, key->tag, key->mask, key->topic})
+            : NULL;
     if (waiting) {
         take_arrival(receive, container_of(waiting, struct arrival, entry));
     } else if (from && unlikely(from->gone)) {

@@ -33,6 +33,13 @@ static inline struct local *receive_local(const struct receive *receive)
     return container_of(receive, struct local, room);
 }
 
+static inline void receive_unpost(gpurdma_endpoint *endpoint, struct receive *receive)
+{
+    match_remove(&endpoint->posted, &receive->entry);
+    if (receive->from)
+        receive->from->posted--;
+}
+
 /* Takes the oldest posted receive that matches, or returns NULL. */
 static inline struct receive *receives_take(gpurdma_endpoint *endpoint, const struct match_key *message)
 {
@@ -40,9 +47,7 @@ static inline struct receive *receives_take(gpurdma_endpoint *endpoint, const st
     if (!entry)
         return NULL;
     struct receive *receive = container_of(entry, struct receive, entry);
-    match_remove(&endpoint->posted, entry);
-    if (receive->from)
-        receive->from->posted--;
+    receive_unpost(endpoint, receive);
     return receive;
 }
 

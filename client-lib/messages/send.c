@@ -5,15 +5,18 @@
 #include "client-lib/messages/thresholds.h"
 #include "client-lib/streams/streams.h"
 
-/* How long an answer may take to bring word of delivery by itself. */
-#define ANSWER_TIME (150 * MICROSECOND)
+#define DOUBTS_MAX 255
 
 _Static_assert(GPURDMA_CARRIED_MAX <= WHOLE_MAX && GPURDMA_BUFFERED_MAX <= WHOLE_MAX,
                "one record holds them");
 
-static inline void succeed(struct progress *progress, struct local *local, uint64_t bytes)
+static inline void send_succeed(struct progress *progress, struct send *send)
 {
-    local->bytes = local->message_bytes = bytes;
+    struct local *local = send_local(send);
+    payload_free(&send->payload);
+    local->message_bytes = send->payload.bytes;
+    if (!send->carried)
+        local->bytes = send->payload.bytes;
     local_end(progress, local, CAUSE_NONE);
 }
 
@@ -22,14 +25,12 @@ void send_end(struct send *send, enum cause cause)
     struct local *local = send_local(send);
     struct progress *progress = send->peer->endpoint->progress;
     list_remove(&send->link);
-    payload_free(&send->payload);
-    local->message_bytes = send->payload.bytes;
     if (likely(!cause)) {
-        if (!send->carried)
-            local->bytes = send->payload.bytes;
-        local_end(progress, local, CAUSE_NONE);
+        send_succeed(progress, send);
         return;
     }
+    payload_free(&send->payload);
+    local->message_bytes = send->payload.bytes;
     if (send->position || send->carried)
         local->flags |= GPURDMA_OUTCOME_UNKNOWN;
     peer_fail(send->peer, local, cause, "send to");
@@ -55,9 +56,9 @@ static inline void await_delivery(struct send *send, uint64_t position)
     struct peer *peer = send->peer;
     send->position = position;
     list_append(&peer->delivering, &send->link);
-    peer->chatty = peer->heard;
+    peer->chatty = peer->heard && !peer->doubts;
+    peer->doubts -= peer->doubts > 0;
     peer->heard = false;
-    peer->idle_since = 0;
     if (list_empty(&peer->unconfirmed))
         list_append(&peer->endpoint->unconfirmed, &peer->unconfirmed);
     progress_rouse(peer->endpoint->progress);
@@ -85,24 +86,35 @@ void send_written(struct send *send, uint64_t position, bool urgent)
     peer->chatty &= !urgent;
 }
 
+/* Waiting in vain for an answer costs a few round trips, so it is tried ever more seldom. */
+static void learn_from_delivery(struct peer *peer)
+{
+    peer->chatty = false;
+    peer->doubts = peer->heard ? 0 : peer->next_doubts;
+    peer->next_doubts = peer->heard ? 0 : (uint8_t)MIN(2 * peer->next_doubts + 1, DOUBTS_MAX);
+}
+
 void sends_confirm(struct peer *peer)
 {
     uint64_t delivered = pair_delivered(peer->pair);
     list_for_each (struct send, send, &peer->delivering, link) {
         if (send->position > delivered)
             return;
-        send_end(send, CAUSE_NONE);
+        list_remove(&send->link);
+        send_succeed(peer->endpoint->progress, send);
     }
     list_remove(&peer->unconfirmed);
+    if (peer->chatty)
+        learn_from_delivery(peer);
 }
 
-void sends_urge(gpurdma_endpoint *endpoint, bool everywhere)
+/* A message that has come without the word has crossed ours, and is no answer. */
+void sends_urge(gpurdma_endpoint *endpoint)
 {
-    uint64_t now = clock_now();
     list_for_each (struct peer, peer, &endpoint->unconfirmed, unconfirmed) {
-        peer->idle_since = peer->idle_since ?: now;
-        if (!everywhere && peer->chatty && now - peer->idle_since < ANSWER_TIME)
+        if (peer->chatty && !peer->heard)
             continue;
+        peer->chatty = false;
         list_remove(&peer->unconfirmed);
         pair_urge(peer->pair);
     }
@@ -153,9 +165,9 @@ static inline uint32_t whole_bytes(const struct payload *payload, unsigned flags
 }
 
 /* Returns the record's end. */
-static inline uint64_t write_whole(struct peer *peer, struct whole_record *record,
-                                   const struct payload *payload, struct send_options options, uint64_t tag,
-                                   uint64_t data)
+static inline __attribute__((always_inline)) uint64_t
+write_whole(struct peer *peer, struct whole_record *record, const struct payload *payload,
+            struct send_options options, uint64_t tag, uint64_t data)
 {
     bool has_data = options.flags & GPURDMA_WITH_DATA;
     uint64_t *rest = (uint64_t *)(record + 1);
@@ -227,23 +239,19 @@ void send_carried(struct local *local, struct peer *peer, const struct payload *
     enqueue(send);
 }
 
-static inline int begin_request(struct peer *peer, uint64_t tag, const struct gpurdma_copy_opts *opts,
-                                gpurdma_request *request, struct local **local)
+static inline void describe_request(struct local *local, const struct peer *peer, uint64_t tag,
+                                    const struct gpurdma_copy_opts *opts, gpurdma_request *request)
 {
-    int status = local_begin(peer->endpoint->progress, opts, request, cancel_send, local);
-    if (unlikely(status < 0))
-        return status;
-    (*local)->peer = peer->number;
-    (*local)->tag = tag;
-    (*local)->data = opts ? opts->data : 0;
+    local->peer = peer->number;
+    local->tag = tag;
+    local->data = opts ? opts->data : 0;
     if (request)
-        *request = (*local)->id;
-    return 0;
+        *request = local->id;
 }
 
-static __attribute__((noinline)) int send_in_turn(struct peer *peer, uint64_t tag, struct payload *payload,
-                                                  const struct gpurdma_copy_opts *opts,
-                                                  gpurdma_request *request)
+/* Takes the payload. */
+static int send_in_turn(struct peer *peer, uint64_t tag, struct payload *payload,
+                        const struct gpurdma_copy_opts *opts, gpurdma_request *request)
 {
     struct send_options options = send_options_of(opts);
     struct local *local;
@@ -252,51 +260,59 @@ static __attribute__((noinline)) int send_in_turn(struct peer *peer, uint64_t ta
         !payload_on_gpu(payload))
         status = payload_own(payload);
     if (status == 0)
-        status = begin_request(peer, tag, opts, request, &local);
-    if (status == 0)
-        enqueue(make_send(local, peer, payload, options));
-    return status;
+        status = local_begin(peer->endpoint->progress, opts, request, cancel_send, &local);
+    if (status != 0)
+        return status;
+    describe_request(local, peer, tag, opts, request);
+    enqueue(make_send(local, peer, payload, options));
+    return 0;
 }
 
-/* Takes the payload if it succeeds. */
-static inline int send_to(struct peer *peer, uint64_t tag, struct payload *payload,
-                          const struct gpurdma_copy_opts *opts, gpurdma_request *request)
+/* Returns false if the message has to wait its turn. It is on its way before its request is made. */
+static inline __attribute__((always_inline)) bool send_at_once(struct progress *progress, struct peer *peer,
+                                                               uint64_t tag, const struct payload *payload,
+                                                               const struct gpurdma_copy_opts *opts,
+                                                               gpurdma_request *request)
 {
     struct send_options options = send_options_of(opts);
     struct whole_record *record;
     if (unlikely(!peer->pair || !list_empty(&peer->queue) || !can_go_whole(peer, payload, options.flags) ||
+                 !local_is_at_hand(progress, opts) ||
                  !(record = pair_reserve(peer->pair, whole_bytes(payload, options.flags)))))
-        return send_in_turn(peer, tag, payload, opts, request);
-    struct local *local = NULL;
-    if (request || !(options.flags & GPURDMA_BUFFERED)) {
-        int status = begin_request(peer, tag, opts, request, &local);
-        if (unlikely(status < 0))
-            return status;
-    }
+        return false;
     uint64_t position = write_whole(peer, record, payload, options, tag, opts ? opts->data : 0);
     pair_flush(peer->pair);
-    if (!is_sent(peer, position, options.flags) && local) {
-        await_delivery(make_send(local, peer, payload, options), position);
-        return 0;
-    }
-    if (local)
-        succeed(peer->endpoint->progress, local, payload->bytes);
     payload_free(payload);
-    return 0;
+    bool sent = is_sent(peer, position, options.flags);
+    if (sent && !request)
+        return true;
+    struct local *local = local_take(progress, opts, request, cancel_send);
+    describe_request(local, peer, tag, opts, request);
+    if (sent) {
+        local->bytes = local->message_bytes = payload->bytes;
+        local_end(progress, local, CAUSE_NONE);
+    } else {
+        await_delivery(make_send(local, peer,
+                                 &(struct payload){.bytes = payload->bytes, .device = GPURDMA_HOST}, options),
+                       position);
+    }
+    return true;
 }
 
-static inline __attribute__((always_inline)) int send_payload(gpurdma_endpoint *endpoint, gpurdma_peer to,
-                                                              uint64_t tag, struct payload *payload,
-                                                              const struct gpurdma_copy_opts *opts,
-                                                              gpurdma_request *request)
+static __attribute__((noinline)) int send_payload(gpurdma_endpoint *endpoint, gpurdma_peer to, uint64_t tag,
+                                                  struct payload *payload,
+                                                  const struct gpurdma_copy_opts *opts,
+                                                  gpurdma_request *request)
 {
     struct gpurdma_copy_opts room;
     int status = opts ? endpoint_read_options(endpoint, &opts, &room) : 0;
     if (likely(status == 0)) {
         progress_lock(endpoint->progress);
         struct peer *peer = peers_find(&endpoint->peers, to);
-        status =
-            likely(peer) ? send_to(peer, tag, payload, opts, request) : peers_refuse(&endpoint->peers, to);
+        if (unlikely(!peer))
+            status = peers_refuse(&endpoint->peers, to);
+        else if (!send_at_once(endpoint->progress, peer, tag, payload, opts, request))
+            status = send_in_turn(peer, tag, payload, opts, request);
         progress_unlock(endpoint->progress);
     }
     if (unlikely(status < 0))
@@ -304,11 +320,27 @@ static inline __attribute__((always_inline)) int send_payload(gpurdma_endpoint *
     return status;
 }
 
+/* The commonest send, for which most of the code folds away. */
+static inline bool send_plainly(gpurdma_endpoint *endpoint, gpurdma_peer to, uint64_t tag, const void *buffer,
+                                size_t bytes, gpurdma_request *request)
+{
+    struct progress *progress = endpoint->progress;
+    struct payload payload = payload_in_host(buffer, bytes);
+    progress_lock(progress);
+    struct peer *peer = peers_find(&endpoint->peers, to);
+    bool sent = likely(peer) && send_at_once(progress, peer, tag, &payload, NULL, request);
+    progress_unlock(progress);
+    return sent;
+}
+
 int gpurdma_send(gpurdma_endpoint *endpoint, gpurdma_peer to, uint64_t tag, const void *buffer, size_t bytes,
                  const struct gpurdma_copy_opts *opts, gpurdma_request *request)
 {
     struct payload payload;
     int status = endpoint_check(endpoint);
+    if (likely(status == 0 && !opts && is_plainly_host_memory(buffer) &&
+               send_plainly(endpoint, to, tag, buffer, bytes, request)))
+        return 0;
     if (unlikely(status == 0 && opts_on_stream(opts)))
         return message_on_stream(endpoint->client, (struct stream_message){STREAM_SEND, endpoint, to, tag, 0},
                                  &(struct gpurdma_range){(void *)buffer, bytes}, 1, opts, request);

@@ -45,5 +45,5 @@ void sends_confirm(struct peer *peer);
 void sends_fail(struct peer *peer, enum cause cause);
 /* For a closing endpoint. Spares what is as good as sent, and returns whether nothing is left to deliver. */
 bool sends_wind_down(struct peer *peer);
-/* Asks for word of delivery where somebody seems to be waiting for it, or everywhere. */
-void sends_urge(gpurdma_endpoint *endpoint, bool everywhere);
+/* Nothing else is to be done, so it asks for word of delivery wherever no answer is expected to bring it. */
+void sends_urge(gpurdma_endpoint *endpoint);

@@ -70,6 +70,8 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
     }
     pthread_mutex_unlock(&shim_lock);
 
+    if (getenv("VERBS_SHIM_IWARP"))
+        context->device->transport_type = IBV_TRANSPORT_IWARP;
     context->ops.post_send = shim_post_send;
     context->ops.post_recv = shim_post_recv;
     context->ops.poll_cq = shim_poll_cq;

@@ -57,6 +57,9 @@ static int check_send(const struct pair *pair, const struct ibv_send_wr *request
     }
     if (error)
         return error;
+    if (request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM &&
+        pair->qp->context->device->transport_type == IBV_TRANSPORT_IWARP)
+        return REFUSE(EINVAL, "a write with immediate data, which iWARP lacks");
     if (size > pair->max_message)
         return REFUSE(EINVAL, "%" PRIu64 " bytes, over max_msg_sz of %" PRIu64, size, pair->max_message);
     if ((request->send_flags & IBV_SEND_INLINE) && size > pair->max_inline)

@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 
@@ -11,16 +12,16 @@ BLOCK = 512  # pages that are filled or checked at once
 
 
 class Gpurdma:
-    def __init__(self, role, shape, memory, key_file):
+    def __init__(self, role, fill, shape, memory, key_file):
         import gpurdma
 
         self.daemon = gpurdma.Daemon("127.0.0.1:0", key_file, ["--verbs", "no"])
         self.client = self.daemon.client()
         if memory == "shared":
             self.region = self.client.alloc(shape, "uint64")
-            self.pool = self.region.numpy()
+            self.pool = fill(self.region.numpy())
         else:
-            self.pool = numpy.zeros(shape, numpy.uint64)
+            self.pool = fill(numpy.empty(shape, numpy.uint64))
             self.region = self.client.register(self.pool)
 
     def card(self):
@@ -39,10 +40,10 @@ class Gpurdma:
 class Nixl:
     """The pools' descriptor lists are prepared once, and a request names pages by index."""
 
-    def __init__(self, role, shape, threads):
+    def __init__(self, role, fill, shape, threads):
         from nixl import nixl_agent, nixl_agent_config
 
-        self.pool = numpy.zeros(shape, numpy.uint64)
+        self.pool = fill(numpy.empty(shape, numpy.uint64))
         self.agent = nixl_agent(role, nixl_agent_config(backends=["UCX"], num_threads=threads))
         self.agent.register_memory([(self.pool.ctypes.data, self.pool.nbytes, 0, "")], "DRAM")
 
@@ -72,10 +73,10 @@ class Nixl:
 
 
 class Mooncake:
-    def __init__(self, role, shape):
+    def __init__(self, role, fill, shape):
         from mooncake.engine import TransferEngine
 
-        self.pool, self.engine = numpy.zeros(shape, numpy.uint64), TransferEngine()
+        self.pool, self.engine = fill(numpy.empty(shape, numpy.uint64)), TransferEngine()
         self._must(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""), "initialize")
         self._must(self.engine.register_memory(self.pool.ctypes.data, self.pool.nbytes), "register_memory")
 
@@ -88,7 +89,10 @@ class Mooncake:
         return f"127.0.0.1:{self.engine.get_rpc_port()}", self.pool.ctypes.data
 
     def meet(self, card):
+        """Its wait spins, so that is done at the lowest priority, and leaves the core to its I/O thread."""
         self.session, self.base = card
+        self.waiter = ThreadPoolExecutor(1)
+        self.waiter.submit(os.sched_setscheduler, 0, os.SCHED_IDLE, os.sched_param(0)).result()
 
     def start(self, dst, src):
         page = self.pool.strides[0]
@@ -98,17 +102,21 @@ class Mooncake:
         return batch
 
     def finish(self, batch):
-        self._must(self.engine.get_batch_transfer_status([batch]), "get_batch_transfer_status")
+        self._must(self.waiter.submit(self.engine.get_batch_transfer_status, [batch]).result(), "the transfer")
 
 
 class End:
     def open(self, system, role, shape, *settings):
-        self.system = {kind.__name__: kind for kind in (Gpurdma, Nixl, Mooncake)}[system](role, shape, *settings)
-        self.pool = self.system.pool
-        for first in range(0, len(self.pool) if role == "source" else 0, BLOCK):
-            block = self.pool[first : first + BLOCK]
-            block[:] = self._contents(numpy.arange(first, first + len(block)))
+        kind = {kind.__name__: kind for kind in (Gpurdma, Nixl, Mooncake)}[system]
+        self.system = kind(role, self._fill, shape, *settings)
         return self.system.card()
+
+    def _fill(self, pool):
+        self.pool = pool
+        for first in range(0, len(pool), BLOCK):
+            block = pool[first : first + BLOCK]
+            block[:] = self._contents(numpy.arange(first, first + len(block)))
+        return pool
 
     def _contents(self, pages):
         words = self.pool.shape[1]

@@ -1,7 +1,8 @@
 """make bench B=python: writes of scattered pages over TCP on loopback, beside NIXL and Mooncake.
 
 A trial at each of a peer's settings keeps its fastest and the one that holds the caller least. Those then take turns
-with gpurdma. A missed target leaves the status 0; a failure of gpurdma's makes it 1."""
+with gpurdma. A missed target leaves the status 0; a failure of gpurdma's makes it 1.
+BENCH_VERBOSE=1 prints every measurement to standard error."""
 
 import argparse
 import contextlib
@@ -34,6 +35,7 @@ MOONCAKE = {
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+    "MC_TRANSFER_TIMEOUT": str(LIMIT),
     "MC_TCP_ADMISSION_TIMEOUT_MS": "60000",
 }
 
@@ -79,14 +81,20 @@ class Process:
         self.child.send_signal(signal.SIGINT if self.is_ours else signal.SIGKILL)
         self.child.wait()
 
+    def ask(self, name, *arguments):
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self.child.stdin.fileno(), pickle.dumps((name, arguments)))
+
     def call(self, name, *arguments):
+        self.ask(name, *arguments)
+        return self.answer(name)
+
+    def answer(self, name):
         try:
-            self.child.stdin.write(pickle.dumps((name, arguments)))
-            self.child.stdin.flush()
             if not select.select([self.child.stdout], [], [], LIMIT)[0]:
                 raise Stopped(f"no answer to '{name}' in {LIMIT} s")
             problem, value = pickle.load(self.child.stdout)
-        except (EOFError, BrokenPipeError):
+        except EOFError:
             self.log.seek(0)
             raise Stopped(f"it ended with status {self.child.wait()}: {self.log.read()[-200:]!r}") from None
         if problem:
@@ -102,11 +110,12 @@ class Contender(contextlib.ExitStack):
     def open(self, shape, pinned):
         """As in the other groups, the second node avoids the first one's sibling thread."""
         nodes = [[CORES[0]], [CORES[min(len(CORES) // 2 + 1, len(CORES) - 1)]]] if pinned else [CORES] * 2
-        self.source, self.target = self.ends = (Process(self.setting, cores, self) for cores in nodes)
+        self.ends = [Process(self.setting, cores, self) for cores in nodes]
+        self.source, self.target = self.ends
         system = self.setting.name.capitalize()
-        card = self.target.call("open", system, "target", shape, *self.setting.arguments)
+        self.target.ask("open", system, "target", shape, *self.setting.arguments)
         self.source.call("open", system, "source", shape, *self.setting.arguments)
-        self.source.call("meet", card)
+        self.source.call("meet", self.target.answer("open"))
         self.measure(0)
 
     def _signal_peers(self, number):
@@ -120,6 +129,9 @@ class Contender(contextlib.ExitStack):
         self.target.call("clear")
         self.samples.append(self.source.call("write", seed))
         self.target.call("check", seed)
+        if os.environ.get("BENCH_VERBOSE"):
+            held, total = self.samples[-1]
+            print(f"    {self.setting.name}, {self.setting.detail}: {total:.4f} s, held {held:.6f} s", file=sys.stderr)
         self._signal_peers(signal.SIGSTOP)
 
     def median(self, what):

@@ -27,6 +27,13 @@ static void release_staging(struct chunk *chunk)
     chunk_drop_window(chunk);
 }
 
+void chunk_leave_queue(struct chunk *chunk, bool crossed)
+{
+    if (chunk->queued)
+        stripe_dequeue(chunk->lane, chunk->op.size, crossed);
+    chunk->queued = false;
+}
+
 /* Chunks that carry bytes to or from a peer have a lane for as long as they may need it. */
 static bool take_lane(struct chunk *chunk)
 {
@@ -35,13 +42,17 @@ static bool take_lane(struct chunk *chunk)
     const struct region *own = transfer->src.region->remote ? transfer->dst.region : transfer->src.region;
     chunk->lane =
         stripe_begin(planned->link, planned->channel, chunk->op.priority, chunk->op.size, &own->home);
+    chunk->queued = chunk->lane;
+    if (*transfer->plan.steps == STEP_FORWARD)
+        chunk_leave_queue(chunk, false);
     return chunk->lane;
 }
 
-static void leave_lane(struct chunk *chunk, bool arrived)
+static void leave_lane(struct chunk *chunk)
 {
+    chunk_leave_queue(chunk, false);
     if (chunk->lane)
-        stripe_end(chunk->lane, chunk->op.size, arrived);
+        stripe_end(chunk->lane, chunk->op.size);
     chunk->lane = NULL;
 }
 
@@ -58,7 +69,7 @@ static void end_chunk(struct chunk *chunk, enum cause cause)
 {
     struct transfer *transfer = chunk->transfer;
     release_staging(chunk);
-    leave_lane(chunk, !cause);
+    leave_lane(chunk);
     if (cause && chunk->op.size)
         transfer->missing = MIN(transfer->missing, chunk->position);
     flow_refund(transfer->flow, transfer->request.priority, chunk->cost, !cause);
@@ -89,6 +100,7 @@ static void note_success(struct chunk *chunk)
         transfer->answer = chunk->op.word.previous;
         transfer->unknown |= chunk->op.may_land;
     } else if (*chunk->step == STEP_MOVE) {
+        chunk_leave_queue(chunk, true);
         claim_release(&chunk->src_slot);
         if (transfer->src.region->remote)
             chunk_drop_window(chunk);
@@ -110,16 +122,17 @@ static bool went_unanswered(const struct chunk *chunk)
     return writes_region && op->cause == CAUSE_RETRY;
 }
 
-/* A transfer that is ending waits only if the peer has some other way to answer, and somebody is left to
- * care. */
+/* A transfer that is ending waits only if somebody is left to care, and for long only if the peer has some
+ * other way to answer. */
 static bool awaits_fence(const struct chunk *chunk)
 {
     const struct transfer *transfer = chunk->transfer;
     const struct lane *lane = chunk->lane;
     if (!chunk->unanswered || !lane->unfenced)
         return false;
-    return !transfer->cause || (transfer->cause != CAUSE_RETRY && !transfer->client->closing &&
-                                link_has_spare(lane->link, CHANNEL_TCP | CHANNEL_VERBS));
+    return !transfer->cause ||
+           (transfer->cause != CAUSE_RETRY && !transfer->client->closing &&
+            (!transfer->fence_overdue || link_has_spare(lane->link, CHANNEL_TCP | CHANNEL_VERBS)));
 }
 
 /* What a relay or a forwarding peer has passed on is beyond the fence, and left to the transfer. */
@@ -137,12 +150,13 @@ static void go_on_after_loss(struct waiter *waiter)
         engine_wait(chunk_node(chunk), waiter);
         return;
     }
-    leave_lane(chunk, false);
+    bool may_land = chunk->unanswered && (!chunk->lane->fence_held || chunk_is_relayed(chunk));
+    leave_lane(chunk);
     if (may_change_lane(chunk) && take_lane(chunk)) {
         chunk_node(chunk)->counters.retries++;
         start_again(chunk);
     } else {
-        chunk->transfer->unknown |= chunk->unanswered;
+        chunk->transfer->unknown |= may_land;
         end_chunk(chunk, CAUSE_RETRY);
     }
 }
@@ -159,6 +173,7 @@ static void survive_loss(struct chunk *chunk)
 {
     static const uint8_t await_fence[] = {STEP_AWAIT_FENCE};
     chunk->unanswered = went_unanswered(chunk);
+    chunk->transfer->handed_on |= chunk->unanswered && *chunk->step != STEP_MOVE;
     chunk->step = await_fence;
     release_staging(chunk);
     waiter_init(&chunk->fence_waiter, go_on_after_loss);

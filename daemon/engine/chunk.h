@@ -14,6 +14,7 @@ struct chunk {
     unsigned cost;
     bool emptied;      /* it gave back staging that a later step needs, so it will begin again */
     struct lane *lane; /* if its bytes cross a network */
+    bool queued;       /* they count against the pace of that lane's rail */
     bool unanswered;   /* when it lost its connection, so its bytes may be on their way */
     struct waiter fence_waiter;
     struct claim src_slot, dst_slot;
@@ -34,6 +35,8 @@ static inline bool chunk_is_relayed(const struct chunk *chunk)
 
 void chunk_take_step(struct chunk *chunk);
 void chunk_drop_window(struct chunk *chunk);
+/* What it waits for from now on is not its rail, which must not look slow to others for that. */
+void chunk_leave_queue(struct chunk *chunk, bool crossed);
 
 /* Starts a chunk of size bytes at transfer->next, and advances that. */
 enum cause chunk_start(struct transfer *transfer, const uint8_t *steps, uint32_t size);

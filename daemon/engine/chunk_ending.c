@@ -29,9 +29,12 @@ static bool give_back_staging(struct chunk *chunk)
 bool chunks_give_back_staging(struct transfer *transfer)
 {
     bool at_once = transfer->cause || plan_uses_bounce(&transfer->plan), gave = false;
-    list_for_each (struct chunk, chunk, &transfer->chunks, in_transfer)
+    list_for_each (struct chunk, chunk, &transfer->chunks, in_transfer) {
+        if (*chunk->step < STEP_MOVE)
+            chunk_leave_queue(chunk, false);
         if (at_once || chunk_node(chunk)->now - chunk->step_started >= STALL_LIMIT_WITHOUT_CLIENT)
             gave |= give_back_staging(chunk);
+    }
     return gave;
 }
 
@@ -104,5 +107,6 @@ bool chunks_hold_report(const struct transfer *transfer)
 
 bool chunks_may_land(const struct transfer *transfer)
 {
-    return worst_hazard(transfer) != HAZARD_NONE;
+    return worst_hazard(transfer) != HAZARD_NONE ||
+           (transfer->handed_on && transfer_bytes_in_place(transfer) < transfer->request.size);
 }

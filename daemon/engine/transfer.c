@@ -8,6 +8,7 @@
 
 /* How long a transfer that is ending waits for its peer before it breaks the connection or stops asking. */
 #define PATIENCE (500 * MILLISECOND)
+#define FENCE_PATIENCE (250 * MILLISECOND) /* after that, for the word that the peer has broken it too */
 #define STREAMING_BYTES (8 * MIB)
 
 static void leave_flow(struct transfer *transfer)
@@ -172,13 +173,18 @@ void transfer_abort_soon(struct transfer *transfer)
 static void time_is_up(struct timer *timer)
 {
     struct transfer *transfer = container_of(timer, struct transfer, timer);
+    struct node *node = transfer->client->node;
     if (!transfer->cause) {
         transfer_abort(transfer, CAUSE_DEADLINE);
-        return;
+    } else if (transfer->out_of_patience) {
+        transfer->fence_overdue = true;
+        engine_changed(node);
+    } else {
+        transfer->out_of_patience = true;
+        timer_set(node, timer, node->now + FENCE_PATIENCE);
+        chunks_break_connection(transfer);
+        advance_ending(transfer);
     }
-    transfer->out_of_patience = true;
-    chunks_break_connection(transfer);
-    advance_ending(transfer);
 }
 
 void transfer_cancel(struct transfer *transfer, uint64_t id)

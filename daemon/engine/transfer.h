@@ -56,6 +56,8 @@ struct transfer {
     bool interrupted;     /* no new chunk or step begins until it has been planned again */
     bool unknown;         /* something was sent that may or may not have landed */
     bool out_of_patience; /* chunks that only may land no longer hold up the report */
+    bool fence_overdue;   /* nor do those that wait for the fence of a link's only rail */
+    bool handed_on;       /* a lost chunk may have got beyond the peer's end of its connection */
     bool reported;
 
     struct waiter waiter;

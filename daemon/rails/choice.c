@@ -77,7 +77,8 @@ struct lane *link_lane(struct link *link, unsigned channel, unsigned priority)
     if (!rails)
         rails = best_rails(link, channel, PRIORITY_COUNT, RANK_DRAINED);
     if (!rails && channel == CHANNEL_VERBS)
-        return link_lane(link, CHANNEL_TCP, priority);
+        return link->node->options.rails.tcp_fallback ? link_lane(link, CHANNEL_TCP, priority)
+                                                      : &link->rails[0].lanes[priority];
     /* Where the default route must not be used, an interface's lane that is down stands for none. */
     unsigned rail =
         rails ? (unsigned)__builtin_ctz(rails) : default_route(link->node) + link->keeps_to_interfaces;
@@ -140,15 +141,21 @@ struct lane *stripe_begin(struct link *link, unsigned channel, unsigned priority
     if (!pace->queued)
         pace->progress_at = link->node->now;
     pace->queued += size;
+    pace->in_flight += size;
     return lane;
 }
 
-void stripe_end(struct lane *lane, uint32_t size, bool arrived)
+void stripe_end(struct lane *lane, uint32_t size)
+{
+    lane->link->rails[lane->rail].pace.in_flight -= size;
+}
+
+void stripe_dequeue(struct lane *lane, uint32_t size, bool crossed)
 {
     struct pace *pace = &lane->link->rails[lane->rail].pace;
     uint64_t now = lane->link->node->now;
     pace->queued -= size;
-    if (arrived && size >= STRIPE_BYTES_MIN) {
+    if (crossed && size >= STRIPE_BYTES_MIN) {
         pace->bytes += size;
         pace->ns += now - pace->progress_at;
     }

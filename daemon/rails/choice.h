@@ -12,7 +12,8 @@ struct link;
 
 /* How fast a link's rail works off the chunks that it is given. */
 struct pace {
-    uint64_t queued;      /* bytes */
+    uint64_t in_flight;   /* bytes of the chunks that have one of its lanes */
+    uint64_t queued;      /* of those, the ones that are waiting for the rail */
     uint64_t progress_at; /* when a chunk ended, or came to an empty queue */
     uint64_t bytes, ns;   /* of the latest chunks, the older ones counting less */
 };
@@ -20,10 +21,11 @@ struct pace {
 /* The rails that a channel's chunks go to now, a bit each. If they have no lane up, none. */
 uint32_t link_stripe_rails(const struct link *link, unsigned channel, unsigned priority);
 /* The lane on which a chunk would end soonest, or NULL if the channel has none to offer. Its bytes count as
- * queued until stripe_end. */
+ * queued until stripe_dequeue, and as in flight until stripe_end. */
 struct lane *stripe_begin(struct link *link, unsigned channel, unsigned priority, uint32_t size,
                           const struct home *home);
-void stripe_end(struct lane *lane, uint32_t size, bool arrived);
+void stripe_dequeue(struct lane *lane, uint32_t size, bool crossed);
+void stripe_end(struct lane *lane, uint32_t size);
 
 /* At either end. */
 bool link_rail_is_drained(const struct link *link, unsigned rail);

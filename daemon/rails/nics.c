@@ -105,7 +105,7 @@ static json_t *describe_nic(struct node *node, unsigned rail)
     json_int_t peers = 0, in_flight = 0;
     list_for_each (struct link, link, &node->links, in_node) {
         peers += link->rails[rail].lanes[PRIORITY_NORMAL].up;
-        in_flight += (json_int_t)link->rails[rail].pace.queued;
+        in_flight += (json_int_t)link->rails[rail].pace.in_flight;
     }
     return json_pack("{ss ss so sb sI sI sI sI sb}", "name", nic->name, "channel", channel_name(nic->channel),
                      "address", json_text_or_null(nic->address), "drained", nic->drained, "peers", peers,

@@ -276,8 +276,7 @@ void lane_set_up(struct lane *lane)
 {
     lane->up = true;
     lane->up_serial = lane->ticket_serial;
-    lane->unfenced = lane->lost_writes = false;
-    engine_changed(lane->link->node);
+    fence_note_held(lane);
 }
 
 void lane_break(struct lane *lane, const char *why)

@@ -36,6 +36,7 @@ struct lane {
     uint64_t up_serial;     /* that of the latest connection that came up */
     bool unfenced;          /* that connection has ended here, and the peer may still be reading it */
     bool lost_writes;       /* and it had transfers under way */
+    bool fence_held;        /* the peer has destroyed its end; not so if the session ended first */
 
     struct list ops;     /* ours, on the connection */
     struct list backlog; /* ours, beyond WIRE_CALLS_MAX */

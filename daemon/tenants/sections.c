@@ -203,8 +203,10 @@ void tenant_read_terms(struct tenant *tenant)
     if (!section && tenant->terms.weight && !tenant->socket->accepting)
         return;
     struct terms terms = section ? section->terms : (struct terms){.weight = 1};
-    if (terms.bandwidth != tenant->terms.bandwidth)
+    if (terms.bandwidth != tenant->terms.bandwidth) {
         tenant->paid_until = 0;
+        turns_wake(&tenant->capped);
+    }
     tenant->terms = terms;
     snprintf(tenant->name, sizeof(tenant->name), "%s", section ? section->name : "");
 }

@@ -8,17 +8,6 @@
 /* After this long, a tenant is not hungry any more, and a chunk that has not ended holds up no other. */
 #define MEMORY (50 * MILLISECOND)
 
-static void wake_all(struct share *share)
-{
-    for (struct task *task; (task = list_pop(&share->waiting, struct task, link));)
-        engine_defer(share->tenant->node, task);
-}
-
-static void time_up(struct timer *timer)
-{
-    wake_all(container_of(timer, struct share, timer));
-}
-
 struct share *share_get(struct tenant *tenant, struct load *load, bool networked)
 {
     struct share *share = load->shares;
@@ -27,9 +16,9 @@ struct share *share_get(struct tenant *tenant, struct load *load, bool networked
     if (!share) {
         if (!(share = malloc(sizeof(*share))))
             return NULL;
-        *share = (struct share){tenant, load, load->shares, .networked = networked, .timer.fire = time_up};
+        *share = (struct share){tenant, load, load->shares, .networked = networked};
         share->served = load->served;
-        list_init(&share->waiting);
+        turns_init(&share->ahead, tenant->node);
         load->shares = share;
     }
     share->refs++;
@@ -44,7 +33,7 @@ void share_put(struct share *share)
     while (*place != share)
         place = &(*place)->next;
     *place = share->next;
-    timer_clear(share->tenant->node, &share->timer);
+    turns_end(&share->ahead);
     free(share);
 }
 
@@ -65,20 +54,21 @@ static bool is_ahead(const struct share *share, uint64_t now)
 
 bool share_allows(struct share *share, unsigned priority, struct task *task)
 {
-    struct node *node = share->tenant->node;
-    uint64_t until = share->networked ? tenant_capped_until(share->tenant) : 0;
-    if (!until && share->chunks[priority] && node->now - share->started_at < MEMORY &&
-        is_ahead(share, node->now)) {
-        until = share->started_at + MEMORY;
-        share_note_hunger(share);
+    struct tenant *tenant = share->tenant;
+    uint64_t now = tenant->node->now, until = share->networked ? tenant_capped_until(tenant) : 0;
+    if (until) {
+        turns_wait(&tenant->capped, task, until + 1); /* just after its messages, which wait until then too */
+        return false;
     }
-    if (!until)
-        return true;
-    if (list_empty(&task->link))
-        list_append(&share->waiting, &task->link);
-    if (!timer_is_set(&share->timer) || until < share->timer.node.key)
-        timer_set(node, &share->timer, until);
-    return false;
+    if (share->chunks[priority] && now - share->started_at < MEMORY && is_ahead(share, now)) {
+        share_note_hunger(share);
+        turns_wait(&share->ahead, task, share->started_at + MEMORY);
+        return false;
+    }
+    share->ahead.served = task;
+    if (share->networked)
+        tenant->capped.served = task;
+    return true;
 }
 
 void share_charge(struct share *share, unsigned priority, uint64_t bytes)
@@ -100,5 +90,5 @@ void share_charge(struct share *share, unsigned priority, uint64_t bytes)
 void share_refund(struct share *share, unsigned priority)
 {
     share->chunks[priority]--;
-    wake_all(share);
+    turns_wake(&share->ahead);
 }

@@ -17,8 +17,7 @@ struct share {
     unsigned chunks[PRIORITY_COUNT];
     uint64_t started_at; /* of its latest chunk */
 
-    struct list waiting; /* tasks */
-    struct timer timer;
+    struct turns ahead; /* its flows that wait for a chunk to end */
 };
 
 /* Returns NULL when out of memory. */

@@ -33,6 +33,7 @@ struct tenant *tenant_get(struct node *node, const struct listening *socket, uid
     if (!tenant)
         return NULL;
     *tenant = (struct tenant){.node = node, .refs = 1, .socket = socket, .uid = uid};
+    turns_init(&tenant->capped, node);
     tenant_read_terms(tenant);
     list_append(&node->tenants, &tenant->in_node);
     return tenant;
@@ -43,6 +44,7 @@ void tenant_put(struct tenant *tenant)
     if (!tenant || --tenant->refs)
         return;
     list_remove(&tenant->in_node);
+    turns_end(&tenant->capped);
     free(tenant);
 }
 

@@ -6,6 +6,7 @@
 #include <sys/types.h>
 
 #include "daemon/node.h"
+#include "daemon/tenants/turns.h"
 
 struct listening;
 
@@ -31,6 +32,7 @@ struct tenant {
     struct terms terms;
     uint64_t used[QUOTA_COUNT];
     uint64_t paid_until; /* when what it has sent is covered by its cap */
+    struct turns capped; /* its flows that wait for that, to whichever node */
 };
 
 /* Returns NULL when out of memory, or when the tenant has far more connections than it may have clients. */

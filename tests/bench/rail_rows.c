@@ -1,15 +1,18 @@
 /* What many rails gain, and what idle links cost. */
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "tests/bench/stream.h"
 #include "tests/support/check.h"
 #include "tests/support/cleanup.h"
 #include "tests/support/rails.h"
+#include "tests/support/scratch.h"
 
 #define MEGABITS 2000
 #define MESH_DAEMONS 32
-#define WATCH_MS 4000
+#define WATCH_MS 2000
 
 static const struct stream_work puts_of_16_mib = {.src = MEMORY_SHARED,
                                                   .dst = MEMORY_SHARED,
@@ -69,14 +72,25 @@ static double measure_peers(const struct series *series, unsigned setting)
     return stream_run(((const struct rivals *)series->rig)->peers);
 }
 
+static uint64_t anonymous_bytes(const struct daemon *daemon)
+{
+    const char *line = strstr(file_text(scoped_text("/proc/%d/status", daemon->pid)), "RssAnon:");
+    require(line);
+    return strtoull(line + strlen("RssAnon:"), NULL, 10) * KIB;
+}
+
 static void *prepare_mesh(const struct series *series)
 {
     struct mesh *mesh = scoped_alloc(sizeof(*mesh));
     *mesh = mesh_start(series->rehearsal ? 3 : MESH_DAEMONS, NULL);
+    uint64_t before = anonymous_bytes(mesh->daemons[0]);
     mesh_add_round(mesh);
-    sleep_ms(series->rehearsal ? 0 : WATCH_MS / 2);
-    snprintf(series->note, NOTE_MAX, "from %u daemons all-to-all, with what each costs without a link",
-             mesh->count);
+    uint64_t each_peer = (anonymous_bytes(mesh->daemons[0]) - before) / (mesh->count - 1);
+    mesh_add_round(mesh);
+    sleep_ms(series->rehearsal ? 0 : WATCH_MS);
+    snprintf(series->note, NOTE_MAX,
+             "from %u daemons all-to-all, with what each costs without a link; a peer takes %lu KiB",
+             mesh->count, each_peer / KIB);
     return mesh;
 }
 

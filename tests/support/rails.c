@@ -15,6 +15,7 @@
 
 #define WITH_SBIN "PATH=$PATH:/usr/sbin:/sbin; "
 #define MESH_BYTES KIB
+#define CONNECTIONS_EACH_PEER 4 /* for control, and for each priority */
 
 const char *cabling_problem(void)
 {
@@ -150,4 +151,6 @@ void mesh_add_round(const struct mesh *mesh)
     }
     for (unsigned i = 0; i < mesh->count; i++)
         get_from_all(buffers[i], tokens, mesh->count);
+    for (unsigned i = 0; i < mesh->count; i++)
+        wait_until(tcp_connections(mesh->daemons[i]) == (mesh->count - 1) * CONNECTIONS_EACH_PEER);
 }

@@ -34,5 +34,5 @@ struct mesh {
 };
 
 struct mesh mesh_start(unsigned count, const char *const *arguments);
-/* Gives each daemon one more client. */
+/* Gives each daemon one more client, and checks that it has four connections with each peer. */
 void mesh_add_round(const struct mesh *mesh);

@@ -133,6 +133,31 @@ static void chunks_follow_the_rails_speeds_and_drains(void)
     require(refused.status && strstr(refused.err, "rail0, rail1"));
 }
 
+static bool a_put_uses_both_rails(struct rig *rig)
+{
+    uint64_t first = put_and_count(rig, "rail0");
+    return first >= SIZE / 4 && first <= SIZE - SIZE / 4;
+}
+
+/* One chunk waits for a stopped client after it has crossed, and one before. */
+static void a_stuck_chunk_does_not_make_its_rail_look_dead(void)
+{
+    struct rig rig = rig_new(WORDS(TWO_RAILS, "--peer-timeout", "30s"), MEMORY_SHARED);
+    const struct scene *scene = &rig.scene;
+    struct owner *owner = owner_start(scene->far_daemon, MEMORY_MALLOC, 64 * KIB, NEW_SEED);
+    gpurdma_region *far = attach(scene->client, owner->token);
+    struct buffer *own = buffer_new(scene->client, MEMORY_SHARED, 64 * KIB, NEW_SEED);
+    for (int get = 0; get < 2; get++) {
+        freeze(owner->pid);
+        gpurdma_request stuck =
+            copy_start(get ? own->region : far, 0, get ? far : own->region, 0, own->size, NULL);
+        expect_running(scene->client, stuck);
+        wait_until(a_put_uses_both_rails(&rig));
+        thaw(owner->pid);
+        must(result_of(scene->client, stuck));
+    }
+}
+
 /* Cable 0 also has the control connection, and the additions. It is so slow that the cut finds it busy. */
 static void survive_a_cut(struct rig *rig)
 {
@@ -201,7 +226,9 @@ static void the_default_route_is_the_last_resort(void)
     finish_put(&rigs[1], puts[1]);
     assert_int_equal(sent_on(&rigs[1], "tcp"), MIB);
     must_fail(EHOSTUNREACH, result_of(rigs[0].scene.client, puts[0]));
-    require(strstr(daemon_log(rigs[0].scene.near_daemon), "tcp-fallback"));
+    /* Either may be the first to give up. */
+    require(strstr(daemon_log(rigs[0].scene.near_daemon), "tcp-fallback") ||
+            strstr(daemon_log(rigs[0].scene.far_daemon), "tcp-fallback"));
     assert_int_equal(sent_on(&rigs[0], "tcp"), 0);
 }
 
@@ -251,7 +278,9 @@ static void a_late_chunk_does_not_land(void)
     struct rig rigs[2] = {rig_with_held_chunk(&puts[0])};
     rigs[1] = rig_with_held_chunk(&puts[1]);
     must(gpurdma_cancel(rigs[1].scene.client, puts[1]));
-    must_fail(ECANCELED, result_of(rigs[1].scene.client, puts[1]));
+    struct gpurdma_completion cancelled = completion_of(rigs[1].scene.client, puts[1]);
+    must_fail(ECANCELED, cancelled.status);
+    assert_int_equal(cancelled.flags, 0);
     for (int i = 1; i >= 0; i--) {
         const struct scene *scene = &rigs[i].scene;
         if (i == 0)
@@ -263,6 +292,37 @@ static void a_late_chunk_does_not_land(void)
         buffer_expect_all(scene->far, FAR_SEED);
         assert_int_equal(buffer_word(rigs[i].word, 0), rigs[i].signals);
     }
+}
+
+/* The relay holds a put until it has been cancelled and its connection given up, or until it has ended. */
+static unsigned cancel_behind_a_stall(struct scene *scene, bool to_the_end)
+{
+    wait_until(rail_number(scene->near_daemon, "tcp", "peers") == 1);
+    relay_stall(scene->relay, true);
+    gpurdma_request put = scene_put(scene, NULL);
+    wait_until(rail_number(scene->near_daemon, "tcp", "bytes_in_flight") > 0);
+    must(gpurdma_cancel(scene->client, put));
+    wait_until(rail_number(scene->near_daemon, "tcp", "peers") == 0);
+    relay_stall(scene->relay, to_the_end);
+    struct gpurdma_completion done = completion_of(scene->client, put);
+    must_fail(ECANCELED, done.status);
+    relay_stall(scene->relay, false);
+    return done.flags;
+}
+
+static void on_one_rail_a_cancelled_put_is_fenced_or_flagged(void)
+{
+    struct daemon_options options = {.arguments = WORDS("--peer-timeout", "600s")};
+    struct rig rig = {.scene.relay = relay_start()};
+    struct scene *scene = &rig.scene;
+    scene->far_daemon = daemon_start_behind(scene->relay, &options);
+    scene->near_daemon = daemon_start(&options);
+    furnish(&rig, MEMORY_SHARED, 8 * KIB);
+    assert_int_equal(cancel_behind_a_stall(scene, true), GPURDMA_OUTCOME_UNKNOWN);
+    wait_until(cancel_behind_a_stall(scene, false) == 0);
+    buffer_fill(scene->far, FAR_SEED);
+    wait_until(rail_number(scene->near_daemon, "tcp", "peers") == 1);
+    buffer_expect_all(scene->far, FAR_SEED);
 }
 
 /* Connections are destroyed under the threads, by cuts and by the end of the regions that they work on. */
@@ -313,39 +373,27 @@ static void the_engine_keeps_to_its_cpus(void)
     }
 }
 
-static uint64_t anonymous_bytes(const struct daemon *daemon)
-{
-    const char *line = strstr(file_text(scoped_text("/proc/%d/status", daemon->pid)), "RssAnon:");
-    require(line);
-    return strtoull(line + strlen("RssAnon:"), NULL, 10) * KIB;
-}
-
+/* The benchmark of idle links checks the same with 32 daemons, whose handshakes take long. */
 static void all_to_all_connections_do_not_grow_with_clients(void)
 {
-    enum { DAEMONS = 32, EACH_PEER = 1 + PRIORITY_COUNT };
-    struct mesh mesh = mesh_start(DAEMONS, WORDS("--peer-timeout", "60s"));
-    uint64_t bytes = anonymous_bytes(mesh.daemons[0]);
-    for (unsigned round = 0; round < 3; round++) {
+    struct mesh mesh = mesh_start(8, WORDS("--peer-timeout", "60s"));
+    for (unsigned round = 0; round < 3; round++)
         mesh_add_round(&mesh);
-        for (unsigned i = 0; i < DAEMONS; i++)
-            wait_until(tcp_connections(mesh.daemons[i]) == (DAEMONS - 1) * EACH_PEER);
-        if (round == 0)
-            printf("each peer costs %lu KiB\n",
-                   (anonymous_bytes(mesh.daemons[0]) - bytes) / KIB / (DAEMONS - 1));
-    }
-    for (unsigned i = 0; i < DAEMONS; i++)
-        assert_int_equal(daemon_number(mesh.daemons[i], "peers"), DAEMONS - 1);
+    for (unsigned i = 0; i < mesh.count; i++)
+        assert_int_equal(daemon_number(mesh.daemons[i], "peers"), mesh.count - 1);
 }
 
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
         CASE(chunks_follow_the_rails_speeds_and_drains),
+        CASE(a_stuck_chunk_does_not_make_its_rail_look_dead),
         CASE(a_cut_rail_loses_nothing_and_is_taken_back),
         CASE(so_it_is_with_threads_encryption_and_windows),
         CASE(the_default_route_is_the_last_resort),
         CASE(only_physical_interfaces_are_found_unasked),
         CASE(a_late_chunk_does_not_land),
+        CASE(on_one_rail_a_cancelled_put_is_fenced_or_flagged),
         CASE(threads_let_go_of_memory),
         CASE(the_engine_keeps_to_its_cpus),
         CASE(all_to_all_connections_do_not_grow_with_clients),

@@ -11,6 +11,7 @@
 #include <cmocka.h>
 
 #include "daemon/channels/tcp/cipher.h"
+#include "daemon/pairs/mirror.h"
 #include "daemon/peers/link.h"
 #include "daemon/rails/cpus.h"
 #include "daemon/rails/locality.h"
@@ -158,6 +159,26 @@ static void nics_are_ranked_by_their_way_to_the_bytes(void **state)
     locality_free(locality);
 }
 
+static void without_fallback_nothing_leaves_a_dead_rdma_rail(void **state)
+{
+    (void)state;
+    static struct nics nics = {.count = 2, .at = {{.channel = CHANNEL_VERBS}, {.channel = CHANNEL_TCP}}};
+    static struct node node = {.rail_count = 1, .nics = &nics};
+    static struct link_rail rails[2];
+    struct link link = {.node = &node, .state = LINK_UP, .rails = rails, .pairing = (struct pairing *)&link};
+    struct lane *tcp = &rails[1].lanes[PRIORITY_NORMAL];
+    rails[1].paired = tcp->up = true;
+    for (int given_up = 0; given_up < 2; given_up++) {
+        rails[0].paired = !given_up;
+        node.options.rails.tcp_fallback = false;
+        assert_null(trunk_choose_lane(&link));
+        assert_false(link_lane(&link, CHANNEL_VERBS, PRIORITY_NORMAL)->up);
+        node.options.rails.tcp_fallback = true;
+        assert_ptr_equal(trunk_choose_lane(&link), tcp);
+        assert_int_equal(link_lane(&link, CHANNEL_VERBS, PRIORITY_NORMAL) == tcp, given_up);
+    }
+}
+
 static void patterns_and_cpu_lists_are_read(void **state)
 {
     (void)state;
@@ -176,6 +197,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_the_records_as_sealed_are_opened),
         cmocka_unit_test(nics_are_ranked_by_their_way_to_the_bytes),
+        cmocka_unit_test(without_fallback_nothing_leaves_a_dead_rdma_rail),
         cmocka_unit_test(patterns_and_cpu_lists_are_read),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -51,6 +51,8 @@ struct region {
     uint32_t handle;
     struct list memberships; /* struct member */
 
+    unsigned stray_commits; /* windows that are being written to it, and whose connection has ended */
+
     struct waiter closing;
     struct work unmapping;
     bool released; /* closed, and its memory let go */

@@ -13,7 +13,7 @@ struct lane *trunk_choose_lane(struct link *link)
 {
     unsigned networks = link_networks(link);
     struct lane *lane = networks & CHANNEL_VERBS ? link_lane(link, CHANNEL_VERBS, PRIORITY_NORMAL) : NULL;
-    if (networks && !(lane && lane->up))
+    if (networks && (!lane || (!lane->up && link->node->options.rails.tcp_fallback)))
         lane = link_lane(link, CHANNEL_TCP, PRIORITY_NORMAL);
     return lane && lane->up ? lane : NULL;
 }

@@ -10,7 +10,9 @@ struct served_window {
     struct lane *lane; /* NULL once the connection has ended */
     uint32_t id, call;
     bool writing;
-    bool ready;           /* the peer has it, and no op is under way */
+    bool ready;      /* the peer has it, and no op is under way */
+    bool committing; /* its bytes are on their way to the region */
+    struct waiter waiter;
     struct target target; /* zero for a relay's */
     struct claim claim;
     struct pass pass;
@@ -55,6 +57,8 @@ static void after_staging(struct op *op)
 {
     struct served_window *window = container_of(op, struct served_window, op);
     pass_leave(&window->pass);
+    if (window->committing && !window->lane && --window->target.place.region->stray_commits == 0)
+        engine_changed(window->target.place.region->node);
     if (!op->cause)
         window->target.place.region->node->counters.staged_bytes += op->size;
     if (op->cause || window->writing || !window->lane)
@@ -164,6 +168,22 @@ static struct served_window *find_ready(struct lane *lane, uint32_t id)
     return window && window->ready ? window : NULL;
 }
 
+/* A chunk that is sent again must not overtake its first sending, which would then land after the request's
+ * success. */
+static void commit_in_turn(struct waiter *waiter)
+{
+    struct served_window *window = container_of(waiter, struct served_window, waiter);
+    const struct region *region = window->target.place.region;
+    if (!window->lane) {
+        free_window(window);
+    } else if (region->stray_commits) {
+        engine_wait(region->node, waiter);
+    } else {
+        window->committing = true;
+        stage(window);
+    }
+}
+
 bool window_commit(struct lane *lane, const struct frame_target *call)
 {
     struct served_window *window = find_ready(lane, call->window);
@@ -171,7 +191,8 @@ bool window_commit(struct lane *lane, const struct frame_target *call)
         return false;
     window->ready = false;
     window->call = call->frame.call;
-    stage(window);
+    waiter_init(&window->waiter, commit_in_turn);
+    commit_in_turn(&window->waiter);
     return true;
 }
 
@@ -232,6 +253,8 @@ void windows_drop_all(struct lane *lane)
         window->lane = NULL;
         if (window->ready)
             free_window(window);
+        else if (window->committing)
+            window->target.place.region->stray_commits++;
         else if (window->claim.waiting)
             claim_release(&window->claim);
     }

@@ -201,6 +201,26 @@ static void a_cap_holds_back_only_its_tenant(void)
     must(result_of(clients[0], slow));
 }
 
+/* The first client has enough to do for an hour. The others copy to the same node and to another. */
+static void clients_take_turns_under_a_cap(void)
+{
+    enum { EACH = 16 * KIB };
+    struct rig rig = rig_start("bandwidth = 1 MiB/s");
+    gpurdma_client *owners[] = {client_open(daemon_start(NULL)), client_open(daemon_start(NULL))};
+    for (size_t i = 0; i < 3; i++) {
+        gpurdma_client *client = client_open_socket(rig.red);
+        struct buffer *far = buffer_new(owners[i / 2], MEMORY_SHARED, i ? 4 * EACH : 2 * MIB, 0);
+        gpurdma_region *from = buffer_new(client, MEMORY_SHARED, far->size, 1)->region,
+                       *to = buffer_attach(client, far, GPURDMA_WRITE);
+        for (size_t copy = 0; !i && copy < 1800; copy++)
+            copy_start(to, 0, from, 0, far->size, OPTS(.chunk_bytes = EACH));
+        if (i)
+            must(copy_now(client, to, 0, from, 0, far->size, OPTS(.chunk_bytes = EACH)));
+        else
+            await_first_bytes(far, 1);
+    }
+}
+
 static void a_job_is_seen_on_the_node_that_it_copies_to(void)
 {
     struct daemon *near = daemon_start(NULL), *peer = daemon_start(NULL);
@@ -326,6 +346,7 @@ int main(int argc, char **argv)
         CASE(sockets_come_and_go_with_a_reload),
         CASE(tenants_see_only_their_own),
         CASE(a_cap_holds_back_only_its_tenant),
+        CASE(clients_take_turns_under_a_cap),
         CASE(a_job_is_seen_on_the_node_that_it_copies_to),
         CASE(a_container_needs_only_the_socket),
         CASE(a_thousand_clients_share_the_connections),

@@ -2,7 +2,7 @@
 VERBS_SHIM          := $(BUILD)/tests/verbs_shim.so
 GUEST_TESTS         := $(patsubst tests/vm/%.c,$(BUILD)/tests/vm_%,$(wildcard tests/vm/*_test.c))
 GUEST_TESTS         := $(filter-out $(if $(filter %/mpi_test,$(FABRIC_TESTS)),,%/vm_mpi_test),$(GUEST_TESTS))
-GUEST_RIG_TESTS     := $(BUILD)/tests/vm_shim_test $(BUILD)/tests/vm_rails_pair_test
+GUEST_RIG_TESTS     := $(BUILD)/tests/vm_shim_test
 GUEST_PRODUCT_TESTS := $(filter-out $(GUEST_RIG_TESTS),$(GUEST_TESTS))
 VERBS_SHIM_OBJECTS  := $(call objects,$(wildcard tests/vm/shim/*.c))
 

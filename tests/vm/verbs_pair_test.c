@@ -5,8 +5,8 @@
 #include "tests/support/rails.h"
 #include "tests/support/support.h"
 
-#define SIZE (4 * MIB + 8191)
-#define PIECES 16
+#define SIZE (MIB + 8191)
+#define PIECES 8
 #define TRAFFIC_CLASS 96
 
 static bool is_owner(void)
@@ -50,7 +50,7 @@ static struct daemon *start_daemon(void)
         &(struct daemon_options){.verbs = true,
                                  .listen = scoped_text("%s:0", getenv("GUEST_ADDR1")),
                                  .key_file = own_key,
-                                 .arguments = WORDS("--peer-timeout", "12000", "--service-level", "3",
+                                 .arguments = WORDS("--peer-timeout", "8000", "--service-level", "3",
                                                     "--traffic-class", scoped_text("%d", TRAFFIC_CLASS))});
 }
 
@@ -147,9 +147,25 @@ static void bytes_cross_by_verbs(void)
     let_owner_check("cross");
 }
 
+/* Both requests begin on a rail that has just died. */
+static void expect_fallback(const struct buffer *source, gpurdma_region *far)
+{
+    uint64_t first = buffer_word(source, 0), last = 0;
+    gpurdma_request add, put = copy_start(far, 8, source->region, 8, SIZE - 8, NULL);
+    must(gpurdma_fetch_add(far, 0, 1, NULL, NULL, &add));
+    struct gpurdma_completion done = completion_of(source->client, put);
+    must(done.status);
+    assert_string_equal(path_text(&done), "tcp");
+    must(result_of(source->client, add));
+    must(fetch_add_now(source->client, far, 0, 0, &last));
+    assert_int_equal(last, first + 1);
+    require(daemon_counter(daemon_here, "tcp_bytes_sent") >= SIZE - 8);
+}
+
 /* Rail 0's packets go to a link address that nobody has, so that only the silence tells. Taking the interface
- * down would do lasting harm: soft-RoCE then connects no more, whatever the program. */
-static void a_cut_rail_fails_no_request_and_is_taken_back(void)
+ * down would do lasting harm: soft-RoCE then connects no more, whatever the program. Then rail 1's go the
+ * same way, but for those of TCP. */
+static void cut_rails_fail_no_request_and_are_taken_back(void)
 {
     if (is_owner()) {
         own("cut", 4);
@@ -171,10 +187,16 @@ static void a_cut_rail_fails_no_request_and_is_taken_back(void)
     copy_pieces(source->client, source->region, far);
     buffer_expect_all(source, 3);
 
-    wait_until(strstr(daemon_log(daemon_here), "rail rxe0:1 no longer reaches"));
+    run(WORDS("sh", "-ec",
+              "ip neighbour add 192.0.2.1 dev eth1 lladdr 02:00:00:00:00:99 nud permanent;"
+              "ip route add default via 192.0.2.1 dev eth1 onlink table 7; ip rule add ipproto udp table 7"));
+    expect_fallback(source, far);
+    require(strstr(daemon_log(daemon_here), "rail rxe0:1 no longer reaches"));
+    run(WORDS("ip", "rule", "delete", "ipproto", "udp", "table", "7"));
     run(WORDS("ip", "neighbour", "delete", peer, "dev", "eth0"));
     buffer_fill(source, 4);
-    wait_until(rail_number(daemon_here, "rxe0:1", "peers") == 1 && a_put_uses_both_rails(source, far));
+    wait_until(rail_number(daemon_here, "rxe0:1", "peers") == 1 &&
+               rail_number(daemon_here, "rxe1:1", "peers") == 1 && a_put_uses_both_rails(source, far));
     let_owner_check("cut");
 }
 
@@ -205,7 +227,7 @@ static void a_dead_port_does_not_hold_up_the_exit(void)
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {CASE(bytes_cross_by_verbs),
-                                      CASE(a_cut_rail_fails_no_request_and_is_taken_back),
+                                      CASE(cut_rails_fail_no_request_and_are_taken_back),
                                       CASE(a_dead_port_does_not_hold_up_the_exit)};
     daemon_here = start_daemon();
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

@@ -264,7 +264,9 @@ static int set_costs(struct raw_client *raw, const char *name, double value)
 static void bad_costs_change_nothing(void)
 {
     const struct daemon *daemon = daemon_start(NULL);
-    struct raw_client *raw = raw_open(daemon);
+    assert_int_equal(set_costs(raw_open(daemon), "tcp.piece_ns", 1), -EPERM);
+    struct raw_client *raw =
+        raw_open(&(struct daemon){.socket = scoped_text("%s" ADMIN_SUFFIX, daemon->socket)});
     assert_int_equal(set_costs(raw, "tcp.piece_ns", __builtin_nan("")), -EINVAL);
     assert_int_equal(set_costs(raw, "udp.piece_ns", 1), -EINVAL);
     assert_true(cost_in(daemon, "tcp", "mib_per_s") != 7);

@@ -126,7 +126,7 @@ int connection_report(struct connection *connection, const char *topic, json_t *
 
 int connection_ask(const char *path, const char *topic, json_t **answer, struct failure *failure)
 {
-    struct connection connection;
+    struct connection connection = {0};
     int error = connection_open(&connection, path, failure);
     if (error)
         return error;

@@ -60,7 +60,7 @@ static int gather_by_message(struct endpoint *endpoint, void *to, const struct i
     iov_to_ranges(ranges, iov, count);
     int status = endpoint->domain->own_queue ? 0 : gpurdma_queue_create(client, &endpoint->domain->own_queue);
     const struct gpurdma_copy_opts opts = op_opts(NULL, TOPIC_SELF, endpoint->domain->own_queue);
-    gpurdma_request receive, send;
+    gpurdma_request receive = 0, send = 0;
     if (status == 0)
         status = gpurdma_recv(endpoint->inner, endpoint->self, 0, 0, to, bytes, &opts, &receive);
     if (status < 0)

@@ -134,7 +134,7 @@ static void on_answer(struct op *op, const struct gpurdma_completion *completion
         waiter->resume(waiter, status, cause);
     if (status < 0)
         key_expire(endpoint, key);
-    key_put(key);
+    key_put(key); // NOLINT(clang-analyzer-unix.Malloc): the question has a use of its own
     op_free(endpoint->domain, op);
 }
 

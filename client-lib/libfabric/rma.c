@@ -6,9 +6,8 @@
 #define RMA_FLAGS (TX_OP_FLAGS | FI_MORE | NO_ENTRY | FI_RMA | FI_READ | FI_WRITE)
 #define POSTED_NOTICES 256
 #define NO_SLOT (-1)
-#define ACCESSES_MAX                                                                                         \
-    2048U /* in a domain; few enough that one which had to wait finds room in the library                    \
-           */
+/* In a domain; few enough that one which had to wait finds room in the library. */
+#define ACCESSES_MAX 2048U
 
 struct access {
     struct op *op;

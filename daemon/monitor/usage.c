@@ -8,9 +8,8 @@
 #include "daemon/peers/link.h"
 #include "daemon/rails/nics.h"
 
-#define ROWS_MAX                                                                                             \
-    1024 /* of each kind: the report is made under the lock, and labels cost a scraper memory                \
-          */
+/* Of each kind: the report is made under the lock, and labels cost a scraper memory. */
+#define ROWS_MAX 1024
 
 struct totals {
     uint64_t clients, requests, failed_requests, bytes, in_flight;

@@ -7,8 +7,8 @@
 #include "daemon/channels/tcp/stream.h"
 
 #define PACK_BYTES (128 * KIB)
-#define SEAL_BYTES (256 * KIB) /* at a time, so that the records are still in the cache when they are sent   \
-                                */
+/* At a time, so that the records are still in the cache when they are sent. */
+#define SEAL_BYTES (256 * KIB)
 
 /* One sendmsg's worth. */
 struct gathered {

@@ -8,7 +8,7 @@ void peer_adopt(struct peer *peer, struct pair *pair)
     static const uint64_t first_limits[CREDIT_KINDS] = {FIRST_BYTES_LIMIT, FIRST_OFFERS_LIMIT, PIPE_WINDOW};
     for (unsigned kind = 0; kind < CREDIT_KINDS; kind++) {
         peer->allowances[kind] = (struct allowance){.limit = first_limits[kind]};
-        peer->accounts[kind] = (struct account){.limit = first_limits[kind]};
+        peer->accounts[kind] = (struct account){.limit = first_limits[kind], .window = first_limits[kind]};
     }
     pair->owner = peer;
     peer->pair = pair;

@@ -200,6 +200,7 @@ bool departure_write_next(struct peer *peer)
 bool departure_accept(struct departure *departure, const struct accept_record *record, uint32_t bytes)
 {
     struct peer *peer = departure->send->peer;
+    struct local *local = send_local(departure->send);
     if (departure->state != DEPARTURE_OFFERED || record->bytes > departure->wanted ||
         (record->regions && !placement_is_sound(record, bytes)))
         return false;
@@ -208,28 +209,55 @@ bool departure_accept(struct departure *departure, const struct accept_record *r
         delist(departure);
         send_end(dissolve(departure), CAUSE_NONE);
         peer_unuse(peer);
-    } else if (record->regions && (departure->placement = placement_begin(departure, record))) {
+    } else if (record->regions) {
         departure->state = DEPARTURE_COPYING;
+        placement_begin(departure, record);
     } else {
+        if ((record->header.flags & RECORD_FELL_BACK) && !(local->flags & GPURDMA_FELL_BACK))
+            endpoint_fall_back(peer->endpoint, local,
+                               departure->send->payload.count > ACCEPT_REGIONS_MAX
+                                   ? TOO_MANY_BUFFERS
+                                   : "the receiver could not take a copy; query its endpoint for why");
         stream(departure);
     }
     return true;
 }
 
-void departure_placement_ended(struct departure *departure, int status)
+/* Returns whether the send goes on. */
+static bool outlives_placement(struct departure *departure)
+{
+    departure->placement = NULL;
+    if (!departure->failure)
+        return true;
+    end_if_quiet(departure);
+    return false;
+}
+
+void departure_placed(struct departure *departure)
 {
     struct peer *peer = departure->send->peer;
-    departure->placement = NULL;
-    if (departure->failure) {
-        end_if_quiet(departure);
-    } else if (status == -EHOSTUNREACH || status == -ECONNRESET) {
-        departure_fail(departure, status == -ECONNRESET ? CAUSE_DAEMON_LOST : CAUSE_UNREACHABLE, true);
-    } else if (status < 0) {
-        stream(departure); /* if the token has been revoked, a refusal or the pair's end follows */
-    } else {
-        departure->state = DEPARTURE_PLACED;
-        departure->sent = departure->wanted;
-        join_streams(departure);
-    }
+    if (!outlives_placement(departure))
+        return;
+    peer->endpoint->info.copied++;
+    departure->state = DEPARTURE_PLACED;
+    departure->sent = departure->wanted;
+    join_streams(departure);
     outbox_pump(peer);
+}
+
+void departure_fall_back(struct departure *departure, const char *why)
+{
+    struct peer *peer = departure->send->peer;
+    if (!outlives_placement(departure))
+        return;
+    endpoint_fall_back(peer->endpoint, send_local(departure->send), why);
+    departure->state = DEPARTURE_OFFERED;
+    outbox_note(peer, &(struct record_header){.kind = RECORD_UNPLACED, .id = departure->id},
+                sizeof(struct record_header));
+}
+
+void departure_lost(struct departure *departure, enum cause cause)
+{
+    if (outlives_placement(departure))
+        departure_fail(departure, cause, true);
 }

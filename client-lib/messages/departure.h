@@ -23,9 +23,10 @@ bool departure_write_next(struct peer *peer);
 
 /* Takes an accept record, which is this process's own copy. False if it makes no sense. */
 bool departure_accept(struct departure *departure, const struct accept_record *record, uint32_t bytes);
-/* Its placement is over and holds nothing. After a failure that leaves the peer within reach, the bytes go in
- * fragments. */
-void departure_placement_ended(struct departure *departure, int status);
+/* Its placement is over and holds nothing: the bytes are in place, must go in fragments, or are lost. */
+void departure_placed(struct departure *departure);
+void departure_fall_back(struct departure *departure, const char *why);
+void departure_lost(struct departure *departure, enum cause cause);
 
 /* The send ends once nothing reads its buffers. */
 void departure_fail(struct departure *departure, enum cause cause, bool tell_receiver);

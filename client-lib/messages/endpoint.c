@@ -2,6 +2,7 @@
 #include "client-lib/messages/endpoint.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "client-lib/messages/carried.h"
 #include "client-lib/messages/inbox.h"
@@ -195,6 +196,27 @@ int gpurdma_endpoint_address(gpurdma_endpoint *endpoint, struct gpurdma_address 
     if (!address)
         return fail_null("address");
     *address = *port_address(endpoint->port);
+    return 0;
+}
+
+void endpoint_fall_back(gpurdma_endpoint *endpoint, struct local *local, const char *why)
+{
+    local->flags |= GPURDMA_FELL_BACK;
+    endpoint->info.fell_back++;
+    snprintf(endpoint->info.why, sizeof(endpoint->info.why), "%s", why);
+}
+
+int gpurdma_endpoint_query(gpurdma_endpoint *endpoint, struct gpurdma_endpoint_info *info)
+{
+    int status = endpoint_check(endpoint);
+    if (status == 0)
+        status = info ? sized_check(info, "gpurdma_endpoint_info") : fail_null("info");
+    if (status < 0)
+        return status;
+    progress_lock(endpoint->progress);
+    endpoint->info.waiting = endpoint->unmatched.count + endpoint->claimed.count;
+    sized_write(info, info->size, &endpoint->info, sizeof(endpoint->info));
+    progress_unlock(endpoint->progress);
     return 0;
 }
 

@@ -18,8 +18,9 @@ struct gpurdma_endpoint {
     struct ferry ferry;
     uint64_t budgets[CREDIT_KINDS]; /* of each sender */
 
-    struct list carriers; /* copies whose message is still to be sent */
-    unsigned unfinished;  /* long messages, and their chores */
+    struct gpurdma_endpoint_info info; /* but for what waits, which the queues count */
+    struct list carriers;              /* copies whose message is still to be sent */
+    unsigned unfinished;               /* long messages, and their chores */
     bool closing;
     struct alarm outage; /* set while this node has no daemon */
 
@@ -37,6 +38,10 @@ static inline int endpoint_check(const gpurdma_endpoint *endpoint)
 /* Without the lock. As options_read, for a send or a receive. */
 int endpoint_read_options(const gpurdma_endpoint *endpoint, const struct gpurdma_copy_opts **opts,
                           struct gpurdma_copy_opts *room);
+
+/* Tells the program that a request's message goes in fragments rather than as a planned copy. */
+void endpoint_fall_back(gpurdma_endpoint *endpoint, struct local *local, const char *why)
+    __attribute__((cold));
 
 static inline void endpoint_finished_one(gpurdma_endpoint *endpoint)
 {

@@ -1,40 +1,56 @@
+/* The daemon is asked without a wait, so that one peer's slow revoke holds up no other. Chores do what cannot
+ * be done so: registering, and outlasting a restart. */
 #include "client-lib/messages/exposure.h"
 
 #include <unistd.h>
 
-#include "client-lib/messages/registrations.h"
+#include "client-lib/grant.h"
 
 #define RETRY_US 10000
 
 struct exposure {
     struct incoming *incoming;
-    gpurdma_endpoint *endpoint;
+    struct progress *progress;
     struct chore chore;
-    bool is_open; /* else a chore is opening or closing it */
-    char token[GPURDMA_TOKEN_MAX];
-    size_t count;
-    struct hold holds[ACCEPT_REGIONS_MAX];
+    struct grant_call call;
+    bool is_open; /* else it is being opened or closed */
+    struct cover cover;
 };
 
-/* With the lock. */
-static void dissolve(struct exposure *exposure)
+static void leave_to_chore(struct exposure *exposure, void (*run)(struct chore *))
 {
-    for (size_t i = 0; i < exposure->count; i++)
-        hold_drop(exposure->endpoint->client, &exposure->holds[i]);
-    exposure->incoming->exposure = NULL;
-    free(exposure);
+    exposure->chore.run = run;
+    progress_add_chore(exposure->progress, &exposure->chore);
 }
 
-static void close_token(struct chore *chore)
+static void closed(struct exposure *exposure)
+{
+    struct incoming *incoming = exposure->incoming;
+    cover_drop(&exposure->cover);
+    free(exposure);
+    incoming_unexposed(incoming);
+}
+
+static void close_slowly(struct chore *chore)
 {
     struct exposure *exposure = container_of(chore, struct exposure, chore);
-    struct incoming *incoming = exposure->incoming;
-    struct progress *progress = exposure->endpoint->progress;
-    while (gpurdma_revoke(exposure->holds[0].region, exposure->token) == -ENOMEM)
+    struct progress *progress = exposure->progress;
+    while (gpurdma_revoke(exposure->cover.pieces[0].region, exposure->call.token) == -ENOMEM)
         usleep(RETRY_US);
     progress_lock(progress);
-    dissolve(exposure);
-    incoming_settle(incoming);
+    closed(exposure);
+    progress_unlock(progress);
+}
+
+static void after_revoke(struct grant_call *call, bool succeeded)
+{
+    struct exposure *exposure = container_of(call, struct exposure, call);
+    struct progress *progress = exposure->progress;
+    progress_lock(progress);
+    if (succeeded)
+        closed(exposure);
+    else
+        leave_to_chore(exposure, close_slowly);
     progress_unlock(progress);
 }
 
@@ -43,67 +59,85 @@ void exposure_end(struct exposure *exposure)
     if (!exposure->is_open)
         return;
     exposure->is_open = false;
-    exposure->chore.run = close_token;
-    progress_add_chore(exposure->endpoint->progress, &exposure->chore);
+    exposure->call.done = after_revoke;
+    if (!grant_revoke_soon(&exposure->call, exposure->cover.client))
+        leave_to_chore(exposure, close_slowly);
 }
 
-/* Whole buffers are registered, so that messages of other sizes find them again. */
-static int share_buffers(struct exposure *exposure, struct accept_room *room)
+/* The sender's copy then fails, and it sends fragments. */
+static void evict(struct cover *cover)
 {
-    const struct receive *receive = exposure->incoming->receive;
-    uint64_t bytes = exposure->incoming->expected;
-    gpurdma_region *regions[ACCEPT_REGIONS_MAX];
-    for (uint64_t offset = 0; offset < bytes; exposure->count++) {
-        struct portion portion = payload_at(&receive->payload, offset);
-        struct hold *hold = &exposure->holds[exposure->count];
-        int status = hold_take(exposure->endpoint->client, hold, receive_local(receive),
-                               (struct gpurdma_range){portion.address, portion.bytes}, FIT_EXACT);
-        if (status < 0)
-            return status;
-        regions[exposure->count] = hold->region;
-        room->sizes[exposure->count] = MIN(portion.bytes, bytes - offset);
-        offset += portion.bytes;
-    }
-    return gpurdma_share_set(regions, exposure->count, GPURDMA_WRITE, exposure->token);
+    struct exposure *exposure = container_of(cover, struct exposure, cover);
+    exposure->incoming->obstacle = REGION_RELEASED;
+    exposure_end(exposure);
 }
 
-static void accept_with_token(struct exposure *exposure, struct accept_room *room)
+static void accept_with_token(const struct exposure *exposure)
 {
-    size_t token_bytes = strlen(exposure->token) + 1;
-    room->record.regions = exposure->count;
-    memcpy(room->sizes + exposure->count, exposure->token, token_bytes);
-    incoming_accept(exposure->incoming, &room->record,
-                    (uint32_t)(sizeof(room->record) + exposure->count * sizeof(uint64_t) + token_bytes));
+    const struct cover *cover = &exposure->cover;
+    size_t token_bytes = strlen(exposure->call.token) + 1;
+    struct accept_room room;
+    room.record = (struct accept_record){.regions = cover->count};
+    for (size_t i = 0; i < cover->count; i++)
+        room.targets[i] = (struct target){cover->pieces[i].offset, cover->pieces[i].bytes};
+    memcpy(room.targets + cover->count, exposure->call.token, token_bytes);
+    incoming_accept(exposure->incoming, &room.record,
+                    (uint32_t)(sizeof(room.record) + cover->count * sizeof(struct target) + token_bytes));
 }
 
-static void open_token(struct chore *chore)
+static void opened(struct exposure *exposure)
+{
+    struct incoming *incoming = exposure->incoming;
+    exposure->is_open = true;
+    if (incoming->obstacle || !incoming->listed)
+        exposure_end(exposure);
+    else
+        accept_with_token(exposure);
+}
+
+static void open_slowly(struct chore *chore)
 {
     struct exposure *exposure = container_of(chore, struct exposure, chore);
-    struct incoming *incoming = exposure->incoming;
-    struct progress *progress = exposure->endpoint->progress;
-    struct accept_room room;
-    bool shared = share_buffers(exposure, &room) == 0;
+    struct progress *progress = exposure->progress;
+    struct cover *cover = &exposure->cover;
+    int status = cover_complete(cover);
+    if (status == 0)
+        status = grant_share_pieces(cover->pieces, cover->count, GPURDMA_WRITE, exposure->call.token);
     progress_lock(progress);
-    exposure->is_open = shared;
-    if (!shared)
-        dissolve(exposure);
-    if (!incoming->listed)
-        incoming_settle(incoming);
-    else if (shared)
-        accept_with_token(exposure, &room);
+    if (status == 0) {
+        opened(exposure);
+    } else {
+        exposure->incoming->obstacle = gpurdma_last_error(); /* it is used at once */
+        closed(exposure);
+    }
+    progress_unlock(progress);
+}
+
+static void after_share(struct grant_call *call, bool succeeded)
+{
+    struct exposure *exposure = container_of(call, struct exposure, call);
+    struct progress *progress = exposure->progress;
+    progress_lock(progress);
+    if (succeeded)
+        opened(exposure);
     else
-        incoming_accept(incoming, NULL, 0);
+        leave_to_chore(exposure, open_slowly);
     progress_unlock(progress);
 }
 
 struct exposure *exposure_begin(struct incoming *incoming)
 {
-    struct exposure *exposure = calloc(1, sizeof(*exposure));
+    const struct receive *receive = incoming->receive;
+    struct exposure *exposure = malloc(sizeof(*exposure));
     if (!exposure)
         return NULL;
-    exposure->incoming = incoming;
-    exposure->endpoint = incoming->receive->endpoint;
-    exposure->chore.run = open_token;
-    progress_add_chore(exposure->endpoint->progress, &exposure->chore);
+    *exposure = (struct exposure){.incoming = incoming,
+                                  .progress = receive->endpoint->progress,
+                                  .call.done = after_share,
+                                  .cover = {receive->endpoint->client, &receive->payload, incoming->expected,
+                                            GPURDMA_WRITE, .evict = evict}};
+    struct cover *cover = &exposure->cover;
+    if (!cover_find(cover) || !grant_share_soon(&exposure->call, cover->pieces, cover->count, GPURDMA_WRITE))
+        leave_to_chore(exposure, open_slowly);
     return exposure;
 }

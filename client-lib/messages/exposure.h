@@ -3,7 +3,7 @@
 
 #include "client-lib/messages/incoming.h"
 
-/* Unless it returns NULL, incoming_accept is called later, if the sender still waits by then. */
+/* Unless it returns NULL, the message is accepted later, or the exposure ends and has set the obstacle. */
 struct exposure *exposure_begin(struct incoming *incoming);
-/* Later it clears incoming->exposure, and calls incoming_settle. Repeats are harmless. */
+/* Later it calls incoming_unexposed. Repeats are harmless. */
 void exposure_end(struct exposure *exposure);

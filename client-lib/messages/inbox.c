@@ -131,8 +131,8 @@ static enum verdict take_bytes(struct peer *peer, struct record record)
     struct incoming *incoming = incoming_find(peer, record.header.id);
     if (!incoming)
         return TAKEN;
-    bool sound = record.header.kind == RECORD_PLACED
-                     ? incoming_take_placed(incoming)
+    bool sound = record.header.kind != RECORD_FRAGMENT
+                     ? incoming_take_outcome(incoming, record.header.kind == RECORD_PLACED)
                      : incoming_take_fragment(incoming, record.start + sizeof(record.header),
                                               record.bytes - sizeof(record.header));
     return !sound ? NONSENSE : peer->incoming || peer->endpoint->posted.count ? TAKEN : TAKEN_LAST;
@@ -204,6 +204,7 @@ static __attribute__((noinline)) enum verdict take_other(struct peer *peer, stru
         return take_accept(peer, record);
     case RECORD_FRAGMENT:
     case RECORD_PLACED:
+    case RECORD_UNPLACED:
         return take_bytes(peer, record);
     case RECORD_WITHDRAW:
     case RECORD_REFUSE:

@@ -132,7 +132,7 @@ static void advance(struct incoming *incoming, uint64_t bytes)
 
 bool incoming_take_fragment(struct incoming *incoming, const void *bytes, uint32_t count)
 {
-    if (!incoming->accepted || count > incoming->expected - incoming->got)
+    if (!incoming->accepted || incoming->copied || count > incoming->expected - incoming->got)
         return false;
     struct receive *receive = incoming->receive;
     uint64_t kept = incoming->got < incoming->room ? MIN(count, incoming->room - incoming->got) : 0;
@@ -148,33 +148,56 @@ bool incoming_take_fragment(struct incoming *incoming, const void *bytes, uint32
     return true;
 }
 
-bool incoming_take_placed(struct incoming *incoming)
+void incoming_unexposed(struct incoming *incoming)
 {
-    if (!incoming->accepted || !incoming->exposure || incoming->got)
+    incoming->exposure = NULL;
+    if (incoming->listed && !incoming->accepted)
+        incoming_fall_back(incoming, incoming->obstacle);
+    else
+        incoming_settle(incoming);
+}
+
+bool incoming_take_outcome(struct incoming *incoming, bool placed)
+{
+    if (!incoming->copied)
         return false;
-    advance(incoming, incoming->expected);
+    if (placed) {
+        incoming->receive->endpoint->info.copied++;
+        advance(incoming, incoming->expected);
+        return true;
+    }
+    /* Bytes of the failed copy could yet land on those of the fragments, so the token goes first. */
+    incoming->accepted = incoming->copied = false;
+    incoming->obstacle =
+        incoming->obstacle ?: "the sender's copy was refused or failed; query its endpoint for why";
+    if (incoming->exposure)
+        exposure_end(incoming->exposure);
+    else
+        incoming_unexposed(incoming);
     return true;
 }
 
 void incoming_accept(struct incoming *incoming, struct accept_record *record, uint32_t bytes)
 {
-    struct accept_record plain = {0};
-    if (!record) {
-        record = &plain;
-        bytes = sizeof(plain);
-    }
-    record->header = (struct record_header){.kind = RECORD_ACCEPT, .id = incoming->id};
+    record->header.kind = RECORD_ACCEPT;
+    record->header.id = incoming->id;
     record->bytes = incoming->expected;
     incoming->accepted = true;
+    incoming->copied = record->regions;
     outbox_note(incoming->arrival.peer, record, bytes);
     advance(incoming, 0);
+}
+
+void incoming_fall_back(struct incoming *incoming, const char *why)
+{
+    endpoint_fall_back(incoming->receive->endpoint, receive_local(incoming->receive), why);
+    incoming_accept(incoming, &(struct accept_record){.header.flags = RECORD_FELL_BACK},
+                    sizeof(struct accept_record));
 }
 
 static bool is_worth_a_copy(const struct incoming *incoming)
 {
     const struct payload *payload = &incoming->receive->payload;
-    if ((incoming->arrival.flags & RECORD_FRAGMENTS_ONLY) || payload->count > ACCEPT_REGIONS_MAX)
-        return false;
     if ((incoming->arrival.flags & RECORD_FROM_GPU) || payload_on_gpu(payload))
         return incoming->expected >= GPU_COPY_MIN;
     return !incoming->arrival.peer->pair->on_this_node && incoming->expected >= HOST_COPY_MIN;
@@ -206,8 +229,12 @@ void incoming_match(struct incoming *incoming, struct receive *receive)
         return;
     }
     incoming->expected = incoming->room;
-    if (!is_worth_a_copy(incoming) || !(incoming->exposure = exposure_begin(incoming)))
-        incoming_accept(incoming, NULL, 0);
+    if (!is_worth_a_copy(incoming))
+        incoming_accept(incoming, &(struct accept_record){0}, sizeof(struct accept_record));
+    else if ((incoming->arrival.flags & RECORD_FRAGMENTS_ONLY) || receive->payload.count > ACCEPT_REGIONS_MAX)
+        incoming_fall_back(incoming, TOO_MANY_BUFFERS);
+    else if (!(incoming->exposure = exposure_begin(incoming)))
+        incoming_fall_back(incoming, cause_text(CAUSE_NO_MEMORY));
 }
 
 static struct incoming *incoming_new(const struct arrival *arrival, bool with_shadow)

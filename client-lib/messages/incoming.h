@@ -9,12 +9,14 @@ struct incoming {
     enum cause failure, cancelled_by;
     bool listed;   /* in its peer's table: its sender has more to say */
     bool accepted; /* its bytes may come */
+    bool copied;   /* they are to come as a planned copy */
     struct receive *receive;
     uint64_t expected, got; /* of its bytes */
     uint8_t *shadow;        /* where they go before the match, and on their way to a GPU */
     uint64_t room;          /* in the shadow, or else in the receive's buffers */
     struct ferry_job delivery;
     struct exposure *exposure;
+    const char *obstacle; /* why it is accepted for fragments once its exposure has ended */
     struct alarm grace;
     UT_hash_handle hh;
 };
@@ -35,10 +37,14 @@ void incoming_free(struct incoming *incoming);
 
 /* These are false if the record makes no sense. */
 bool incoming_take_fragment(struct incoming *incoming, const void *bytes, uint32_t count);
-bool incoming_take_placed(struct incoming *incoming);
+bool incoming_take_outcome(struct incoming *incoming, bool placed);
 
-/* Tells the sender to begin: with the record of an exposure, or with NULL to send fragments. */
+/* Tells the sender to begin. The record's flags, regions and what follows them are the caller's. */
 void incoming_accept(struct incoming *incoming, struct accept_record *record, uint32_t bytes);
+/* Asks for fragments instead of the planned copy that was due. */
+void incoming_fall_back(struct incoming *incoming, const char *why);
+/* Its exposure has ended. */
+void incoming_unexposed(struct incoming *incoming);
 /* Ends the receive if that is due and nothing writes to its buffers any more. */
 void incoming_settle(struct incoming *incoming);
 

@@ -6,6 +6,9 @@
 /* A reader on another core makes room as fast as it is filled, so a turn needs an end of its own. */
 #define FRAGMENTS_EACH_TURN 32
 
+/* Senders can come and go while their messages stay, so past this many budgets newcomers get the least. */
+#define CROWDED_BUDGETS 8
+
 struct held_record {
     struct list link;
     uint32_t bytes;
@@ -22,11 +25,21 @@ static bool write_record(struct pair *pair, const void *record, uint32_t bytes)
     return room;
 }
 
+static void widen_windows(struct peer *peer)
+{
+    const gpurdma_endpoint *endpoint = peer->endpoint;
+    uint64_t kept = endpoint->info.waiting_bytes + endpoint->unmatched.count * WHOLE_OVERHEAD;
+    for (unsigned kind = 0; kind < CREDIT_KINDS; kind++)
+        if (kind != CREDIT_BYTES || kept < CROWDED_BUDGETS * endpoint->budgets[kind])
+            peer->accounts[kind].window = endpoint->budgets[kind];
+}
+
 static bool write_credit(struct peer *peer)
 {
+    widen_windows(peer);
     struct credit_record record = {{.kind = RECORD_CREDIT}, MESSAGES_VERSION, MESSAGES_VERSION, {0}};
     for (unsigned kind = 0; kind < CREDIT_KINDS; kind++)
-        record.limits[kind] = peer->accounts[kind].released + peer->endpoint->budgets[kind];
+        record.limits[kind] = peer->accounts[kind].released + peer->accounts[kind].window;
     if (!write_record(peer->pair, &record, sizeof(record)))
         return false;
     for (unsigned kind = 0; kind < CREDIT_KINDS; kind++)

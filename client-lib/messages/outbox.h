@@ -25,7 +25,7 @@ static inline uint64_t credit_left(const struct peer *peer, enum credit kind)
 static inline void credit_review(struct peer *peer, enum credit kind)
 {
     const struct account *account = &peer->accounts[kind];
-    uint64_t untold = account->released + peer->endpoint->budgets[kind] - account->limit;
+    uint64_t untold = account->released + account->window - account->limit;
     if (unlikely(2 * untold > account->limit - account->taken))
         peer->credit_due = true;
 }

@@ -61,9 +61,14 @@ int payload_own(struct payload *payload)
     if (!copy)
         return fail_memory();
     payload_read(payload, 0, copy, payload->bytes);
-    free(payload->segments);
-    *payload = (struct payload){payload->bytes, copy, NULL, 1, GPURDMA_HOST, true};
+    payload_replace(payload, copy);
     return 0;
+}
+
+void payload_replace(struct payload *payload, uint8_t *copy)
+{
+    payload_free(payload);
+    *payload = (struct payload){payload->bytes, copy, NULL, 1, GPURDMA_HOST, true};
 }
 
 static const struct segment *segment_at(const struct payload *payload, uint64_t offset)
@@ -90,6 +95,17 @@ struct portion payload_at(const struct payload *payload, uint64_t offset)
     if (!payload->segments)
         return (struct portion){payload->address + offset, payload->bytes - offset, payload->device};
     return rest_of(payload, segment_at(payload, offset), offset);
+}
+
+bool payload_overlaps(const struct payload *payload, uintptr_t start, uint64_t size)
+{
+    for (uint64_t offset = 0; offset < payload->bytes;) {
+        struct portion portion = payload_at(payload, offset);
+        if ((uintptr_t)portion.address < start + size && start < (uintptr_t)portion.address + portion.bytes)
+            return true;
+        offset += portion.bytes;
+    }
+    return false;
 }
 
 void payload_copy_segments(struct payload payload, uint64_t offset, void *packed, uint64_t bytes,

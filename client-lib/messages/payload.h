@@ -55,6 +55,8 @@ static inline int payload_of(struct payload *payload, const void *address, size_
 int payload_of_vector(struct payload *payload, const struct gpurdma_range *buffers, size_t count);
 /* Puts a copy in the place of host buffers. */
 int payload_own(struct payload *payload);
+/* The same for any buffers, with a copy that the caller has made with malloc. */
+void payload_replace(struct payload *payload, uint8_t *copy);
 
 static inline void payload_free(const struct payload *payload)
 {
@@ -71,6 +73,8 @@ static inline bool payload_on_gpu(const struct payload *payload)
 
 /* From this offset, which is within the payload, to the end of its buffer. */
 struct portion payload_at(const struct payload *payload, uint64_t offset);
+
+bool payload_overlaps(const struct payload *payload, uintptr_t start, uint64_t size);
 
 void payload_copy_segments(struct payload payload, uint64_t offset, void *packed, uint64_t bytes,
                            bool to_payload);

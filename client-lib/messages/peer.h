@@ -13,9 +13,10 @@ struct allowance {
     uint64_t used, limit;
 };
 
-/* What the other side has sent, how much of that is out of the way, and the limit that it has been told. */
+/* What the other side has sent, how much of that is out of the way, the limit that it has been told, and how
+ * far ahead that is kept. */
 struct account {
-    uint64_t taken, released, limit;
+    uint64_t taken, released, limit, window;
 };
 
 struct peer {

@@ -2,29 +2,27 @@
 
 #include <stdio.h>
 
-#include "client-lib/messages/registrations.h"
-
 struct placement {
     gpurdma_endpoint *endpoint;
     struct departure *departure;
     struct chore chore;
     struct sequel sequel;
     gpurdma_request copy; /* once submitted */
-    uint64_t bytes;
+    bool stopped;
     char token[GPURDMA_TOKEN_MAX];
-    size_t source_count, target_count;
-    struct hold holds[ACCEPT_REGIONS_MAX];
-    struct gpurdma_piece sources[ACCEPT_REGIONS_MAX], targets[ACCEPT_REGIONS_MAX];
+    size_t target_count;
+    struct gpurdma_piece targets[ACCEPT_REGIONS_MAX];
+    struct cover cover;
 };
 
-static const uint64_t *sizes_of(const struct accept_record *record)
+static const struct target *targets_of(const struct accept_record *record)
 {
-    return (const uint64_t *)(record + 1);
+    return (const struct target *)(record + 1);
 }
 
 static const char *token_of(const struct accept_record *record)
 {
-    return (const char *)(sizes_of(record) + record->regions);
+    return (const char *)(targets_of(record) + record->regions);
 }
 
 bool placement_is_sound(const struct accept_record *record, uint32_t bytes)
@@ -34,7 +32,7 @@ bool placement_is_sound(const struct accept_record *record, uint32_t bytes)
         return false;
     uint64_t left = record->bytes;
     for (size_t i = 0; i < record->regions; i++)
-        if (__builtin_sub_overflow(left, sizes_of(record)[i], &left))
+        if (__builtin_sub_overflow(left, targets_of(record)[i].bytes, &left))
             return false;
     return left == 0;
 }
@@ -51,37 +49,23 @@ static void detach(struct chore *chore)
     free(placement);
 }
 
-static void end(struct placement *placement, int status)
+static void end(struct placement *placement, int status, const char *why)
 {
-    gpurdma_endpoint *endpoint = placement->endpoint;
-    for (size_t i = 0; i < placement->source_count; i++)
-        hold_drop(endpoint->client, &placement->holds[i]);
-    departure_placement_ended(placement->departure, status);
+    struct departure *departure = placement->departure;
+    cover_drop(&placement->cover);
+    if (status == 0)
+        departure_placed(departure);
+    else if (status == -ECONNRESET || status == -EHOSTUNREACH)
+        departure_lost(departure, status == -ECONNRESET ? CAUSE_DAEMON_LOST : CAUSE_UNREACHABLE);
+    else
+        departure_fall_back(departure, placement->stopped ? REGION_RELEASED : why);
     placement->chore.run = detach;
-    progress_add_chore(endpoint->progress, &placement->chore);
+    progress_add_chore(placement->endpoint->progress, &placement->chore);
 }
 
 static void after_copy(struct sequel *sequel, const struct gpurdma_completion *completion)
 {
-    end(container_of(sequel, struct placement, sequel), completion->status);
-}
-
-static int hold_sources(struct placement *placement, const struct send *send)
-{
-    for (uint64_t offset = 0; offset < placement->bytes; placement->source_count++) {
-        if (placement->source_count == ACCEPT_REGIONS_MAX)
-            return -E2BIG;
-        struct portion portion = payload_at(&send->payload, offset);
-        struct gpurdma_range range = {portion.address, MIN(portion.bytes, placement->bytes - offset)};
-        struct hold *hold = &placement->holds[placement->source_count];
-        int status = hold_take(placement->endpoint->client, hold, send_local(send), range, FIT_WITHIN);
-        if (status < 0)
-            return status;
-        placement->sources[placement->source_count] =
-            (struct gpurdma_piece){hold->region, hold->offset, range.size};
-        offset += range.size;
-    }
-    return 0;
+    end(container_of(sequel, struct placement, sequel), completion->status, completion->cause);
 }
 
 static int attach_targets(struct placement *placement)
@@ -103,48 +87,67 @@ static struct gpurdma_layout list_of(const struct gpurdma_piece *pieces, size_t 
 static int submit_copy(struct placement *placement)
 {
     struct gpurdma_layout dst = list_of(placement->targets, placement->target_count);
-    struct gpurdma_layout src = list_of(placement->sources, placement->source_count);
+    struct gpurdma_layout src = list_of(placement->cover.pieces, placement->cover.count);
     struct gpurdma_copy_opts opts = progress_opts(placement->endpoint->progress, &placement->sequel);
     opts.priority = (int)placement->departure->send->options.priority;
     return gpurdma_copy_layout(&dst, &src, &opts, &placement->copy);
 }
 
-static void prepare(struct chore *chore)
+/* With the lock, and the status of covering the source. */
+static void start(struct placement *placement, int status)
+{
+    if (status == 0)
+        status = placement->stopped ? -ECANCELED : attach_targets(placement);
+    if (status == 0)
+        status = submit_copy(placement);
+    if (status < 0)
+        end(placement, status, gpurdma_last_error());
+}
+
+static void start_slowly(struct chore *chore)
 {
     struct placement *placement = container_of(chore, struct placement, chore);
     struct progress *progress = placement->endpoint->progress;
-    int status = hold_sources(placement, placement->departure->send);
-    if (status == 0)
-        status = attach_targets(placement);
+    int status = cover_complete(&placement->cover);
     progress_lock(progress);
-    if (status == 0)
-        status = placement->departure->failure ? -ECANCELED : submit_copy(placement);
-    if (status < 0)
-        end(placement, status);
+    start(placement, status);
     progress_unlock(progress);
-}
-
-struct placement *placement_begin(struct departure *departure, const struct accept_record *record)
-{
-    struct placement *placement = calloc(1, sizeof(*placement));
-    if (!placement)
-        return NULL;
-    placement->endpoint = departure->send->peer->endpoint;
-    placement->departure = departure;
-    placement->chore.run = prepare;
-    placement->sequel.done = after_copy;
-    placement->bytes = record->bytes;
-    placement->target_count = record->regions;
-    for (size_t i = 0; i < record->regions; i++)
-        placement->targets[i].bytes = sizes_of(record)[i];
-    snprintf(placement->token, sizeof(placement->token), "%s", token_of(record));
-    placement->endpoint->unfinished++;
-    progress_add_chore(placement->endpoint->progress, &placement->chore);
-    return placement;
 }
 
 void placement_stop(struct placement *placement)
 {
+    placement->stopped = true;
     if (placement->copy)
         gpurdma_cancel(placement->endpoint->client, placement->copy);
+}
+
+static void evict(struct cover *cover)
+{
+    placement_stop(container_of(cover, struct placement, cover));
+}
+
+void placement_begin(struct departure *departure, const struct accept_record *record)
+{
+    gpurdma_endpoint *endpoint = departure->send->peer->endpoint;
+    struct placement *placement = departure->placement = malloc(sizeof(*placement));
+    if (!placement) {
+        departure_fall_back(departure, cause_text(CAUSE_NO_MEMORY));
+        return;
+    }
+    *placement = (struct placement){
+        .endpoint = endpoint,
+        .departure = departure,
+        .chore.run = start_slowly,
+        .sequel.done = after_copy,
+        .target_count = record->regions,
+        .cover = {endpoint->client, &departure->send->payload, record->bytes, GPURDMA_READ, .evict = evict}};
+    for (size_t i = 0; i < record->regions; i++)
+        placement->targets[i] =
+            (struct gpurdma_piece){NULL, targets_of(record)[i].offset, targets_of(record)[i].bytes};
+    snprintf(placement->token, sizeof(placement->token), "%s", token_of(record));
+    endpoint->unfinished++;
+    if (cover_find(&placement->cover))
+        start(placement, 0);
+    else
+        progress_add_chore(endpoint->progress, &placement->chore);
 }

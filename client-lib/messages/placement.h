@@ -4,6 +4,6 @@
 #include "client-lib/messages/departure.h"
 
 bool placement_is_sound(const struct accept_record *record, uint32_t bytes);
-/* Unless it returns NULL, departure_placement_ended is called later. */
-struct placement *placement_begin(struct departure *departure, const struct accept_record *record);
+/* Sets departure->placement. One of departure.h's three endings follows, perhaps within this call. */
+void placement_begin(struct departure *departure, const struct accept_record *record);
 void placement_stop(struct placement *placement);

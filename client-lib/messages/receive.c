@@ -41,6 +41,11 @@ static void cancel_receive(struct local *local, enum cause cause)
         fail_posted(receive, cause);
 }
 
+const struct payload *receive_buffers(const struct local *local)
+{
+    return local->cancel == cancel_receive ? &((const struct receive *)local->room)->payload : NULL;
+}
+
 void receives_fail(struct peer *peer, enum cause cause)
 {
     incoming_fail_all(peer, cause);
@@ -58,10 +63,16 @@ void receives_cancel_posted(gpurdma_endpoint *endpoint)
         fail_posted(receive, CAUSE_CANCELLED);
 }
 
+static uint64_t kept_bytes(const struct arrival *arrival)
+{
+    return arrival->kind == RECORD_OFFER ? 0 : arrival->bytes;
+}
+
 void arrival_keep(struct arrival *arrival)
 {
     gpurdma_endpoint *endpoint = arrival->peer->endpoint;
     match_append(&endpoint->unmatched, &arrival->entry);
+    endpoint->info.waiting_bytes += kept_bytes(arrival);
     progress_announce(endpoint->progress); /* to probes */
 }
 
@@ -81,6 +92,7 @@ void arrival_withdraw(struct arrival *arrival)
 {
     gpurdma_endpoint *endpoint = arrival->peer->endpoint;
     match_remove(arrival->claimed ? &endpoint->claimed : &endpoint->unmatched, &arrival->entry);
+    endpoint->info.waiting_bytes -= kept_bytes(arrival);
     arrival_release_credit(arrival);
 }
 

@@ -75,6 +75,8 @@ static inline void receive_succeed(struct receive *receive, const struct peer *p
         receive_truncated(receive, peer);
 }
 
+/* Those of a running request, or NULL if it is no receive. */
+const struct payload *receive_buffers(const struct local *local);
 /* The peer may be NULL. */
 void receive_fail(struct receive *receive, const struct peer *peer, enum cause cause);
 

@@ -12,18 +12,20 @@ enum record_kind {
     RECORD_WHOLE,      /* struct whole_record, the data if it has any, and the message's bytes */
     RECORD_PUSH,       /* struct envelope_record; its fragments follow unasked */
     RECORD_OFFER,      /* struct envelope_record; nothing follows until it is accepted */
-    RECORD_ACCEPT,     /* struct accept_record, the size of each region, and a token if there are any */
-    RECORD_FRAGMENT,   /* a header, and the message's next bytes */
-    RECORD_PLACED,     /* a header: the copy into the token's regions has succeeded */
-    RECORD_WITHDRAW,   /* struct stop_record, from the sender */
-    RECORD_REFUSE,     /* struct stop_record, from the receiver */
-    RECORD_PIPE,       /* a header, and the pipe's next bytes */
+    RECORD_ACCEPT,   /* struct accept_record, a struct target for each region, and a token if there are any */
+    RECORD_FRAGMENT, /* a header, and the message's next bytes */
+    RECORD_PLACED,   /* a header: the copy into the token's regions has succeeded */
+    RECORD_WITHDRAW, /* struct stop_record, from the sender */
+    RECORD_REFUSE,   /* struct stop_record, from the receiver */
+    RECORD_PIPE,     /* a header, and the pipe's next bytes */
+    RECORD_UNPLACED, /* a header: the copy has failed, and the offer waits to be accepted without a token */
 };
 
 enum {
     RECORD_HAS_DATA = 1,
     RECORD_FROM_GPU = 2,       /* some of an offer's bytes are on a GPU */
     RECORD_FRAGMENTS_ONLY = 4, /* an offer's sender has no use for a token */
+    RECORD_FELL_BACK = 8,      /* an accept record has no token, though the message is large enough */
 };
 
 struct record_header {
@@ -45,6 +47,10 @@ struct accept_record {
     struct record_header header;
     uint64_t bytes; /* how many of the message's are wanted */
     uint64_t regions;
+};
+
+struct target {
+    uint64_t offset, bytes;
 };
 
 struct stop_record {
@@ -75,5 +81,5 @@ struct credit_record {
 /* The longest accept record. */
 struct accept_room {
     struct accept_record record;
-    uint64_t sizes[ACCEPT_REGIONS_MAX + GPURDMA_TOKEN_MAX / sizeof(uint64_t)];
+    struct target targets[ACCEPT_REGIONS_MAX + GPURDMA_TOKEN_MAX / sizeof(struct target)];
 };

@@ -117,29 +117,27 @@ static void trim(gpurdma_client *client)
     }
 }
 
-void hold_drop(gpurdma_client *client, struct hold *hold)
+void cover_drop(struct cover *cover)
 {
-    struct registration *entry = hold->registration;
-    if (!entry)
-        return;
-    list_remove(&hold->link);
-    hold->registration = NULL;
-    entry->used_at = clock_now();
-    list_remove(&entry->link);
-    list_append(&client->registrations.entries, &entry->link);
+    gpurdma_client *client = cover->client;
+    uint64_t now = clock_now();
+    while (cover->count) {
+        struct hold *hold = &cover->holds[--cover->count];
+        struct registration *entry = hold->registration;
+        list_remove(&hold->link);
+        entry->used_at = now;
+        list_remove(&entry->link);
+        list_append(&client->registrations.entries, &entry->link);
+    }
     trim(client);
-    watch_idleness(client, entry->used_at);
+    watch_idleness(client, now);
     progress_announce(&client->progress);
 }
 
-static bool fits(const gpurdma_region *region, struct gpurdma_range range, enum fit fit)
+static bool fits(const gpurdma_region *region, struct gpurdma_range range, unsigned access)
 {
-    if (region_lost(region))
-        return false;
-    if (fit == FIT_EXACT)
-        return region->address == range.address && region->size == range.size &&
-               (region->access & ACCESS_WRITE);
-    return range_fits((uintptr_t)range.address - region->base, range.size, region->size);
+    return !region_lost(region) && (region->access & access) &&
+           range_fits((uintptr_t)range.address - region->base, range.size, region->size);
 }
 
 static bool is_current(const struct registration *entry)
@@ -150,25 +148,25 @@ static bool is_current(const struct registration *entry)
 }
 
 /* Whatever lies where this range does and has gone stale is given up on the way. */
-static struct registration *find_kept(gpurdma_client *client, struct gpurdma_range range, enum fit fit)
+static struct registration *find_kept(gpurdma_client *client, struct gpurdma_range range, unsigned access)
 {
     list_for_each (struct registration, entry, &client->registrations.entries, link) {
         if (entry->unwanted || !overlaps(entry, (uintptr_t)range.address, range.size))
             continue;
         entry->unwanted = region_lost(entry->region) || !is_current(entry);
-        if (!entry->unwanted && fits(entry->region, range, fit))
+        if (!entry->unwanted && fits(entry->region, range, access))
             return entry;
     }
     return NULL;
 }
 
-static gpurdma_region *find_own(gpurdma_client *client, struct gpurdma_range range, enum fit fit)
+static gpurdma_region *find_own(gpurdma_client *client, struct gpurdma_range range, unsigned access)
 {
     gpurdma_region *found = NULL;
     pthread_mutex_lock(&client->mutex);
     for (uint32_t handle = 1; handle <= client->handles.highest && !found; handle++) {
         gpurdma_region *region = handles_find(&client->handles, handle);
-        if (region && region->lendable && fits(region, range, fit))
+        if (region && region->lendable && fits(region, range, access))
             found = region;
     }
     pthread_mutex_unlock(&client->mutex);
@@ -184,12 +182,11 @@ static bool stop_lending(gpurdma_region *region)
     return was_lendable;
 }
 
-/* A source takes its whole allocation, which then serves every other part of it too. */
-static int register_anew(gpurdma_client *client, struct registration *entry, struct gpurdma_range range,
-                         enum fit fit)
+/* GPU memory is taken by the allocation, which then serves every other part of it too. */
+static int register_anew(gpurdma_client *client, struct registration *entry, struct gpurdma_range range)
 {
     struct gpu_allocation allocation = {0};
-    if (gpu_find_allocation(range.address, range.size, &allocation) && fit == FIT_WITHIN)
+    if (gpu_find_allocation(range.address, range.size, &allocation))
         range = (struct gpurdma_range){allocation.address, allocation.size};
     int status = gpurdma_register(client, range.address, range.size, 0, &entry->region);
     if (status < 0)
@@ -201,47 +198,86 @@ static int register_anew(gpurdma_client *client, struct registration *entry, str
     return 0;
 }
 
-/* With the lock, which it may give up meanwhile. */
-static int add_entry(gpurdma_client *client, struct gpurdma_range range, enum fit fit,
-                     struct registration **added)
+static void enlist(gpurdma_client *client, struct registration *entry)
 {
-    struct registration *entry = calloc(1, sizeof(*entry));
-    if (!entry)
-        return fail_memory();
-    release_unwanted(client);
-    entry->region = find_own(client, range, fit);
-    entry->borrowed = entry->region;
-    if (!entry->region) {
-        progress_unlock(&client->progress);
-        int status = register_anew(client, entry, range, fit);
-        progress_lock(&client->progress);
-        if (status < 0) {
-            free(entry);
-            return status;
-        }
-    }
     entry->start = entry->region->base;
     entry->end = entry->start + entry->region->size;
     list_init(&entry->holds);
     list_append(&client->registrations.entries, &entry->link);
-    *added = entry;
+}
+
+static struct registration *borrow(gpurdma_client *client, struct gpurdma_range range, unsigned access)
+{
+    gpurdma_region *region = client->registrations.registering ? NULL : find_own(client, range, access);
+    struct registration *entry = region ? malloc(sizeof(*entry)) : NULL;
+    if (entry) {
+        *entry = (struct registration){.region = region, .borrowed = true};
+        enlist(client, entry);
+    }
+    return entry;
+}
+
+static struct gpurdma_range next_range(const struct cover *cover)
+{
+    struct portion portion = payload_at(cover->payload, cover->covered);
+    return (struct gpurdma_range){portion.address, MIN(portion.bytes, cover->bytes - cover->covered)};
+}
+
+static void extend(struct cover *cover, struct registration *entry, struct gpurdma_range range)
+{
+    struct hold *hold = &cover->holds[cover->count];
+    *hold = (struct hold){.registration = entry, .cover = cover};
+    list_append(&entry->holds, &hold->link);
+    cover->pieces[cover->count++] =
+        (struct gpurdma_piece){entry->region, (uintptr_t)range.address - entry->start, range.size};
+    cover->covered += range.size;
+}
+
+bool cover_find(struct cover *cover)
+{
+    while (cover->covered < cover->bytes && cover->count < ACCEPT_REGIONS_MAX) {
+        struct gpurdma_range range = next_range(cover);
+        struct registration *entry =
+            find_kept(cover->client, range, cover->access) ?: borrow(cover->client, range, cover->access);
+        if (!entry)
+            break;
+        extend(cover, entry, range);
+    }
+    return cover->covered == cover->bytes;
+}
+
+/* With the lock, which it gives up meanwhile. */
+static int register_next(struct cover *cover)
+{
+    gpurdma_client *client = cover->client;
+    if (cover->count == ACCEPT_REGIONS_MAX)
+        return fail(-E2BIG, "%s", TOO_MANY_BUFFERS);
+    struct gpurdma_range range = next_range(cover);
+    struct registration *entry = calloc(1, sizeof(*entry));
+    if (!entry)
+        return fail_memory();
+    release_unwanted(client);
+    client->registrations.registering = true;
+    progress_unlock(&client->progress);
+    int status = register_anew(client, entry, range);
+    progress_lock(&client->progress);
+    client->registrations.registering = false;
+    if (status < 0) {
+        free(entry);
+        return status;
+    }
+    enlist(client, entry);
+    extend(cover, entry, range);
     return 0;
 }
 
-int hold_take(gpurdma_client *client, struct hold *hold, struct local *local, struct gpurdma_range range,
-              enum fit fit)
+int cover_complete(struct cover *cover)
 {
-    progress_lock(&client->progress);
-    struct registration *entry = find_kept(client, range, fit);
-    int status = entry ? 0 : add_entry(client, range, fit, &entry);
-    if (status == 0) {
-        *hold = (struct hold){.registration = entry,
-                              .local = local,
-                              .region = entry->region,
-                              .offset = (uintptr_t)range.address - entry->start};
-        list_append(&entry->holds, &hold->link);
-    }
-    progress_unlock(&client->progress);
+    int status = 0;
+    progress_lock(&cover->client->progress);
+    while (status == 0 && !cover_find(cover))
+        status = register_next(cover);
+    progress_unlock(&cover->client->progress);
     return status;
 }
 
@@ -270,7 +306,7 @@ static void let_go(gpurdma_client *client, const gpurdma_region *region, uintptr
         any = entry->unwanted = true;
         if (entry->region == region)
             list_for_each (struct hold, hold, &entry->holds, link)
-                hold->local->cancel(hold->local, CAUSE_RELEASED);
+                hold->cover->evict(hold->cover);
     }
     release_unwanted(client);
     progress_unlock(&client->progress);

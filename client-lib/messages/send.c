@@ -2,6 +2,7 @@
 
 #include "client-lib/messages/departure.h"
 #include "client-lib/messages/outbox.h"
+#include "client-lib/messages/prefetch.h"
 #include "client-lib/messages/thresholds.h"
 #include "client-lib/streams/streams.h"
 
@@ -25,6 +26,8 @@ void send_end(struct send *send, enum cause cause)
     struct local *local = send_local(send);
     struct progress *progress = send->peer->endpoint->progress;
     list_remove(&send->link);
+    if (unlikely(send->prefetch) && !prefetch_abandon(send, cause))
+        return;
     if (likely(!cause)) {
         send_succeed(progress, send);
         return;
@@ -49,6 +52,12 @@ static void cancel_send(struct local *local, enum cause cause)
     send_end(send, cause);
     if (!list_empty(&peer->queue))
         outbox_pump(peer); /* the next may need less than this one did */
+}
+
+const struct payload *send_buffers(const struct local *local)
+{
+    const struct send *send = (const struct send *)local->room;
+    return local->cancel == cancel_send && !send->position ? &send->payload : NULL;
 }
 
 static inline void await_delivery(struct send *send, uint64_t position)
@@ -180,12 +189,14 @@ write_whole(struct peer *peer, struct whole_record *record, const struct payload
     return position;
 }
 
-enum outcome { BEGUN, NO_ROOM, NO_CREDIT };
+enum outcome { BEGUN, NO_ROOM, NO_CREDIT, NOT_FETCHED };
 
 static enum outcome begin(struct peer *peer, struct send *send)
 {
     const struct payload *payload = &send->payload;
     unsigned flags = send->options.flags;
+    if (send->prefetch)
+        return NOT_FETCHED;
     if (can_go_whole(peer, payload, flags)) {
         struct whole_record *record = pair_reserve(peer->pair, whole_bytes(payload, flags));
         if (!record)
@@ -225,6 +236,9 @@ static void enqueue(struct send *send)
     list_append(&peer->queue, &send->link);
     if (!peer->pair)
         send_end(send, peer->trouble ?: CAUSE_NO_MEMORY);
+    else if (payload_on_gpu(&send->payload) && send->payload.bytes <= WHOLE_MAX &&
+             !(send->options.flags & GPURDMA_UNTIL_MATCHED) && prefetch_begin(send))
+        return;
     else if (first)
         outbox_pump(peer);
 }

@@ -9,6 +9,7 @@ struct send {
     struct peer *peer;
     struct payload payload;
     struct departure *departure; /* while it is a long one under way */
+    struct prefetch *prefetch;   /* while it is a small one that is being read from a GPU */
     uint64_t position;           /* the end of its last record, once that is written; else 0 */
     struct send_options {
         uint16_t flags; /* GPURDMA_WITH_DATA, GPURDMA_BUFFERED, GPURDMA_UNTIL_MATCHED */
@@ -37,7 +38,10 @@ void send_carried(struct local *local, struct peer *peer, const struct payload *
                   struct send_options options);
 /* Its last record ends at this position, and its buffers are no longer read. */
 void send_written(struct send *send, uint64_t position, bool urgent);
+/* It ends at once, unless a GPU is reading its buffers. */
 void send_end(struct send *send, enum cause cause);
+/* Those that a running request may yet read, or NULL if it is no such send. */
+const struct payload *send_buffers(const struct local *local);
 
 /* Begins queued sends. Returns false if one waits for room. */
 bool sends_write(struct peer *peer);

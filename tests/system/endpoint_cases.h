@@ -55,6 +55,22 @@ static inline void expect_failure(const struct party *party, gpurdma_request req
         fail_because("expected %s and \"%s\", got %d: %s", strerror(error), text, done.status, done.cause);
 }
 
+static inline struct gpurdma_endpoint_info info_of(const struct party *party)
+{
+    struct gpurdma_endpoint_info info = {.size = sizeof(info)};
+    must(gpurdma_endpoint_query(party->endpoint, &info));
+    return info;
+}
+
+static inline void expect_fallback(const struct party *party, gpurdma_request request, const char *why)
+{
+    struct gpurdma_completion done = completion_of(party->client, request);
+    struct gpurdma_endpoint_info info = info_of(party);
+    if (done.status || done.flags != GPURDMA_FELL_BACK || !strstr(info.why, why))
+        fail_because("expected a fallback for \"%s\", got %d, flags %u: %s", why, done.status, done.flags,
+                     info.why);
+}
+
 static inline void expect_no_message(const struct party *party)
 {
     struct gpurdma_envelope envelope = {.size = sizeof(envelope)};

@@ -161,14 +161,14 @@ struct stalled {
     gpurdma_request send, receive;
 };
 
-static struct stalled stall_a_message(void)
+static struct stalled stall_a_message(enum memory kind)
 {
     struct daemon_options options = {.arguments =
                                          WORDS("--peer-timeout", "30000", "--restart-wait", "30000")};
     struct relay *relay = relay_start();
     struct couple c = couple_on(daemon_start(&options), daemon_start_behind(relay, &options), 0);
-    struct stalled s = {relay, c.a, c.b, .source = buffer_new(c.a.client, MEMORY_SHARED, HUGE_SIZE, SEED),
-                        .target = buffer_new(c.b.client, MEMORY_SHARED, HUGE_SIZE, 0)};
+    struct stalled s = {relay, c.a, c.b, .source = buffer_new(c.a.client, kind, HUGE_SIZE, SEED),
+                        .target = buffer_new(c.b.client, kind, HUGE_SIZE, 0)};
     must(result_of(s.a.client, party_send(&s.a, 2, "early", 5, NULL)));
     relay_stall_after(relay, HUGE_SIZE / 4);
     s.send = party_send(&s.a, 1, s.source->address, HUGE_SIZE, NULL);
@@ -201,7 +201,7 @@ static const bool senders = true, receivers = false;
 
 static void a_restart_fails_no_message(const void *of_sender)
 {
-    struct stalled s = stall_a_message();
+    struct stalled s = stall_a_message(MEMORY_SHARED);
     struct daemon *daemon = *(const bool *)of_sender ? s.a.daemon : s.b.daemon;
     process_signal(daemon->process, SIGTERM);
     relay_stall(s.relay, false);
@@ -217,7 +217,7 @@ static void a_restart_fails_no_message(const void *of_sender)
 
 static void a_crash_fails_the_message_in_flight(const void *of_sender)
 {
-    struct stalled s = stall_a_message();
+    struct stalled s = stall_a_message(MEMORY_SHARED);
     struct daemon *daemon = *(const bool *)of_sender ? s.a.daemon : s.b.daemon;
     daemon_kill(daemon);
     relay_cut(s.relay);
@@ -238,11 +238,44 @@ static void a_crash_fails_the_message_in_flight(const void *of_sender)
 
 static void releasing_a_region_cancels_its_message(void)
 {
-    struct stalled s = stall_a_message();
+    struct stalled s = stall_a_message(MEMORY_SHARED);
     buffer_release(s.target);
     relay_stall(s.relay, false);
     must_fail(ECANCELED, result_of(s.b.client, s.receive));
     expect_failure(&s.a, s.send, ECANCELED, "gave the message up");
+}
+
+static void deregistering_fails_no_message(const void *of_sender)
+{
+    struct stalled s = stall_a_message(MEMORY_MALLOC);
+    bool sender = *(const bool *)of_sender;
+    buffer_release(sender ? s.source : s.target);
+    relay_stall(s.relay, false);
+    expect_fallback(&s.a, s.send, sender ? "released" : "");
+    expect_fallback(&s.b, s.receive, sender ? "the sender" : "released");
+    buffer_expect_all(s.target, SEED);
+}
+
+static void a_silent_node_is_reported_and_comes_back(void)
+{
+    struct daemon_options options = {.arguments = WORDS("--peer-timeout", "1500")};
+    struct couple c = couple_on(daemon_start(&options), daemon_start(&options), 0);
+    struct buffer *source = buffer_new(c.a.client, MEMORY_SHARED, LARGEST_SIZE, SEED);
+    struct buffer *target = buffer_new(c.a.client, MEMORY_SHARED, LARGEST_SIZE, OTHER_SEED);
+    wait_until(gets_through(&c.a, &c.b));
+    gpurdma_request theirs = party_send(&c.b, 5, scoped_alloc(LARGEST_SIZE), LARGEST_SIZE, NULL);
+    party_probe(&c.a, 5, 0);
+    freeze(c.b.daemon->pid);
+    gpurdma_request requests[] = {
+        party_send(&c.a, 1, NULL, 0, NULL), party_send(&c.a, 2, source->address, LARGEST_SIZE, NULL),
+        party_recv(&c.a, 4, NULL, 0, NULL), party_recv(&c.a, 5, target->address, LARGEST_SIZE, NULL)};
+    for (size_t i = 0; i < ARRAY_SIZE(requests); i++)
+        expect_failure(&c.a, requests[i], EHOSTUNREACH, NAMED);
+    assert_int_equal(daemon_number(c.a.daemon, "grants"), 0);
+    thaw(c.b.daemon->pid);
+    require(result_of(c.b.client, theirs) < 0);
+    wait_until(gets_through(&c.a, &c.b) && gets_through(&c.b, &c.a));
+    buffer_expect_all(target, OTHER_SEED);
 }
 
 static void neighbours_need_no_daemon(void)
@@ -271,6 +304,9 @@ int main(int argc, char **argv)
         CASE_IN(a_crash_fails_the_message_in_flight, senders),
         CASE_IN(a_crash_fails_the_message_in_flight, receivers),
         CASE(releasing_a_region_cancels_its_message),
+        CASE_IN(deregistering_fails_no_message, senders),
+        CASE_IN(deregistering_fails_no_message, receivers),
+        CASE(a_silent_node_is_reported_and_comes_back),
         CASE(neighbours_need_no_daemon),
     };
     start_daemons();

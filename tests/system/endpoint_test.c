@@ -326,11 +326,71 @@ static void large_messages_use_the_programs_regions(void)
         buffer_expect(target, offset, LARGEST_SIZE - 9, SEED, 5);
         assert_int_equal(daemon_number(c.a.daemon, "regions"), 1);
         assert_int_equal(daemon_number(c.b.daemon, "grants"), 0);
-        if (!offset)
-            assert_int_equal(daemon_number(c.b.daemon, "regions"), 1);
+        assert_int_equal(daemon_number(c.b.daemon, "regions"), 1);
     }
+    require(info_of(&c.a).copied == 2 && info_of(&c.b).copied == 2 && info_of(&c.b).fell_back == 0);
     buffer_release(target);
     assert_int_equal(daemon_number(c.b.daemon, "regions"), 0);
+}
+
+static void a_slower_way_is_reported(void)
+{
+    const char *terms = scratch_file("terms.conf", "[tenant all]\nmax-regions = 1\n");
+    struct couple c = couple_on(daemons[0],
+                                daemon_start(&(struct daemon_options){
+                                    .arguments = WORDS("--config", terms, "--peer-timeout", "30000")}),
+                                0);
+    struct buffer *free_side = buffer_new(c.a.client, MEMORY_SHARED, LARGEST_SIZE, SEED);
+    struct buffer *capped = unregistered(&c.b, MEMORY_MALLOC, LARGEST_SIZE, 0);
+    buffer_new(c.b.client, MEMORY_SHARED, 1, 0);
+
+    gpurdma_request send = party_send(&c.a, 1, free_side->address, LARGEST_SIZE, NULL);
+    expect_fallback(&c.b, party_recv(&c.b, 1, capped->address, LARGEST_SIZE, NULL), "max-regions");
+    expect_fallback(&c.a, send, "the receiver");
+    buffer_expect_all(capped, SEED);
+
+    buffer_fill(capped, OTHER_SEED);
+    send = party_send(&c.b, 1, capped->address, LARGEST_SIZE, NULL);
+    expect_fallback(&c.a, party_recv(&c.a, 1, free_side->address, LARGEST_SIZE, NULL), "the sender");
+    expect_fallback(&c.b, send, "max-regions");
+    buffer_expect_all(free_side, OTHER_SEED);
+    require(info_of(&c.a).fell_back == 2 && info_of(&c.b).fell_back == 2 && info_of(&c.b).copied == 0);
+}
+
+static void freeing_memory_cancels_the_messages_in_it(const void *setting)
+{
+    struct couple c = couple_new(setting, 0);
+    struct buffer *buffer = buffer_new(c.a.client, MEMORY_SHARED, LARGEST_SIZE, SEED);
+    uint64_t word = 0;
+    gpurdma_request offered = party_send(&c.a, 1, buffer->address, LARGEST_SIZE, NULL);
+    gpurdma_request posted = party_recv(&c.a, 2, buffer->address + LARGEST_SIZE - 1, 1, NULL);
+    gpurdma_request elsewhere = party_recv(&c.a, 2, &word, sizeof(word), NULL);
+    buffer_release(buffer);
+    must_fail(ECANCELED, gpurdma_wait(c.a.client, offered, 0));
+    must_fail(ECANCELED, gpurdma_wait(c.a.client, posted, 0));
+    send_word(&c.b, 2, 0, 7);
+    must(result_of(c.a.client, elsewhere));
+    assert_int_equal(word, 7);
+}
+
+static void senders_that_come_and_go_get_less_room(void)
+{
+    enum { BUDGET = 512 * KIB, BYTES = 200 * KIB, VISITS = 21 };
+    struct party server = party_new(daemons[0], BUDGET);
+    uint8_t *bytes = scoped_alloc(BYTES);
+    for (size_t i = 0; i <= VISITS + 1; i++) {
+        struct party visitor = party_beside(&server, 0);
+        parties_meet(&visitor, &server);
+        gpurdma_request send = party_send(&visitor, 1, bytes, BYTES, NULL);
+        party_probe(&server, 1, 0);
+        if (i < VISITS)
+            must(result_of(visitor.client, send));
+        gpurdma_endpoint_close(visitor.endpoint);
+        if (i >= VISITS)
+            must_fail(ECANCELED, result_of(visitor.client, send));
+    }
+    wait_until(info_of(&server).waiting == VISITS);
+    assert_int_equal(info_of(&server).waiting_bytes, VISITS * BYTES);
 }
 
 static void bad_arguments_are_refused(void)
@@ -378,6 +438,9 @@ int main(int argc, char **argv)
         CASES_SHARED(a_deaf_receiver_delays_only_its_senders),
         CASES_SHARED(threads_share_an_endpoint),
         CASE(large_messages_use_the_programs_regions),
+        CASE(a_slower_way_is_reported),
+        CASES_SHARED(freeing_memory_cancels_the_messages_in_it),
+        CASE(senders_that_come_and_go_get_less_room),
         CASE(bad_arguments_are_refused),
     };
     start_daemons();

@@ -2,6 +2,7 @@
 #include "tests/system/gpu_cases.h"
 
 #ifdef HAVE_CUDA
+#include "client-lib/messages/thresholds.h"
 #include "tests/system/endpoint_cases.h"
 
 #define ROOM (LARGEST_SIZE + KIB)
@@ -112,21 +113,72 @@ static void pass(const struct couple *c, const void *source, void *target, size_
     must(result_of(c->a.client, send));
 }
 
-static void the_cache_is_bounded_and_empties(void)
+static void slices_share_a_registration_until_it_is_idle(void)
 {
-    enum { SLICES = 150, BYTES = 300 * KIB };
+    enum { SLICES = 10, BYTES = GPU_COPY_MIN };
     need_gpu();
     struct couple c = couple_new(&two_nodes, 0);
     struct buffer *source = unregistered(&c.a, MEMORY_GPU_INTERIOR, BYTES + SLICES, SEED);
     struct buffer *target = unregistered(&c.b, MEMORY_GPU_INTERIOR, BYTES + SLICES, 0);
-    uint64_t copied = daemon_counter(c.a.daemon, "tcp_bytes_sent");
-    for (size_t i = 0; i < SLICES; i++)
+    for (size_t i = 0; i < SLICES; i++) {
         pass(&c, source->address + i, target->address + i, BYTES);
-    require(daemon_number(c.a.daemon, "regions") <= 1);
-    require(daemon_number(c.b.daemon, "regions") <= 129);
-    assert_int_equal(daemon_counter(c.a.daemon, "tcp_bytes_sent") - copied, (uint64_t)SLICES * BYTES);
+        require(daemon_number(c.a.daemon, "regions") <= 1 && daemon_number(c.b.daemon, "regions") <= 1);
+    }
+    assert_int_equal(info_of(&c.b).copied, SLICES);
     buffer_expect(target, 0, BYTES + SLICES - 1, SEED, 0);
     wait_until(daemon_number(c.a.daemon, "regions") + daemon_number(c.b.daemon, "regions") == 0);
+}
+
+static void the_cache_is_bounded(void)
+{
+    enum { BUFFERS = 50, MESSAGES = 3, BYTES = GPU_COPY_MIN / BUFFERS + 1, KEPT_MAX = 128 };
+    need_gpu();
+    struct couple c = couple_new(&one_node, 0);
+    struct buffer *target = buffer_new(c.b.client, MEMORY_SHARED, (size_t)BUFFERS * BYTES, 0);
+    struct gpurdma_range ranges[MESSAGES][BUFFERS];
+    for (size_t i = 0; i < (size_t)MESSAGES * BUFFERS; i++)
+        ranges[i / BUFFERS][i % BUFFERS] =
+            (struct gpurdma_range){unregistered(&c.a, MEMORY_GPU_INTERIOR, BYTES, SEED)->address, BYTES};
+    for (size_t i = 0; i < MESSAGES; i++) {
+        gpurdma_request send, receive = party_recv(&c.b, 1, target->address, target->size, NULL);
+        must(gpurdma_sendv(c.a.endpoint, c.a.other, 1, ranges[i], BUFFERS, NULL, &send));
+        must(result_of(c.a.client, send));
+        must(result_of(c.b.client, receive));
+    }
+    /* What is too much goes before anything new is registered. */
+    pass(&c, unregistered(&c.a, MEMORY_GPU_INTERIOR, target->size, SEED)->address, target->address,
+         target->size);
+    require(daemon_number(c.a.daemon, "regions") <= KEPT_MAX + 2);
+    assert_int_equal(info_of(&c.a).copied, MESSAGES + 1);
+    gpurdma_endpoint_close(c.a.endpoint);
+}
+
+/* Host messages behind them wait their turn, and cancelled ones leave no gap. */
+static void small_gpu_messages_are_one_record_and_keep_their_order(void)
+{
+    enum { COUNT = 60, RECORD_BYTES = 32 };
+    need_gpu();
+    struct couple c = couple_new(&two_nodes, 0);
+    struct buffer *sources[] = {buffer_new(c.a.client, MEMORY_GPU, COUNT + 8, SEED),
+                                buffer_new(c.a.client, MEMORY_SHARED, COUNT + 8, SEED)};
+    struct buffer *target = buffer_new(c.b.client, MEMORY_SHARED, 8, 0);
+    parties_greet(&c.a, &c.b);
+    uint64_t before = daemon_counter(c.a.daemon, "pair_bytes_sent");
+    gpurdma_request sends[COUNT];
+    for (size_t i = 0; i < COUNT; i++) {
+        sends[i] = party_send(&c.a, 1, sources[i % 2]->address + i, 8, NULL);
+        if (i % 10 == 0)
+            must(gpurdma_cancel(c.a.client, sends[i]));
+    }
+    for (size_t i = 0; i < COUNT; i++) {
+        struct gpurdma_completion done = completion_of(c.a.client, sends[i]);
+        require(done.status == 0 || i % 10 == 0);
+        if (done.status && !(done.flags & GPURDMA_OUTCOME_UNKNOWN))
+            continue;
+        must(result_of(c.b.client, party_recv(&c.b, 1, target->address, 8, NULL)));
+        buffer_expect(target, 0, 8, SEED, i);
+    }
+    require(daemon_counter(c.a.daemon, "pair_bytes_sent") - before <= (COUNT + 4) * RECORD_BYTES);
 }
 
 struct reallocation {
@@ -178,7 +230,9 @@ int main(int argc, char **argv)
         CASES_SHARED(vectors_mix_memories_and_truncate),
         CASE(many_small_messages_share_the_blocks),
         CASE(a_buffer_that_leaves_its_allocation_fails),
-        CASE(the_cache_is_bounded_and_empties),
+        CASE(slices_share_a_registration_until_it_is_idle),
+        CASE(the_cache_is_bounded),
+        CASE(small_gpu_messages_are_one_record_and_keep_their_order),
         CASE(new_memory_at_an_old_address_is_noticed),
     };
     start_daemons();

@@ -1,10 +1,11 @@
 /* Endpoints: tagged messages and byte streams. gpurdma.h includes this file.
  *
  * Buffers may be any memory, GPU or host, registered or not, and stay untouched by the caller until the
- * request has ended. Messages of one topic from one sender are matched in the order of sending, and receives
- * in the order of posting. A send succeeds once its bytes are in the receiver's memory. A small message gets
- * there whether it is matched or not; a large one, or one beyond the receiver's unmatched_bytes, waits for
- * its receive. Like copies, messages do not wait for CUDA streams.
+ * request has ended; releasing memory from gpurdma_alloc cancels the requests in it. Messages of one topic
+ * from one sender are matched in the order of sending, and receives in the order of posting. A send succeeds
+ * once its bytes are in the receiver's memory. A small message gets there whether it is matched or not; a
+ * large one, or one beyond the receiver's unmatched_bytes, waits for its receive. Like copies, messages do
+ * not wait for CUDA streams.
  *
  * A receive that is cancelled before it has a message takes none. One that has its message is given half a
  * second to finish; after that the message is lost, and its send fails too unless it has succeeded. */
@@ -35,6 +36,17 @@ int gpurdma_endpoint_open(gpurdma_client *client, const struct gpurdma_endpoint_
  * in a call on this endpoint. gpurdma_close closes what is left. */
 void gpurdma_endpoint_close(gpurdma_endpoint *endpoint);
 int gpurdma_endpoint_address(gpurdma_endpoint *endpoint, struct gpurdma_address *address);
+
+struct gpurdma_endpoint_info {
+    size_t size;
+    uint64_t waiting,
+        waiting_bytes;  /* messages that no receive has taken, and their bytes that are kept here */
+    uint64_t copied;    /* large messages, sent or received, that went as planned copies... */
+    uint64_t fell_back; /* ...and those that could not, and went more slowly, with GPURDMA_FELL_BACK */
+    char why[512];      /* the latest of those, with the remedy */
+};
+
+int gpurdma_endpoint_query(gpurdma_endpoint *endpoint, struct gpurdma_endpoint_info *info);
 
 /* An endpoint's number for an address, which may be its own. It is the same at each call, and the same as in
  * the completions of that sender's messages. Nothing is dialled until the first request. */

@@ -115,16 +115,26 @@ int call_daemon(gpurdma_client *client, Ctl__Call *body, const int *fds, size_t 
     return status;
 }
 
-static void end_connection(gpurdma_client *client)
+static void end_call(gpurdma_client *client, struct call *call, struct list *sequels)
+{
+    list_remove(&call->link);
+    call->ended = true;
+    if (call->sequel)
+        list_append(sequels, &call->link);
+    else
+        pthread_cond_broadcast(&client->changed);
+}
+
+static void end_connection(gpurdma_client *client, struct list *sequels)
 {
     struct connection *connection = &client->link.connection;
     connection->ended = true;
-    for (struct call *call; (call = list_pop(&connection->calls, struct call, link));)
-        call->ended = true;
+    list_for_each (struct call, call, &connection->calls, link)
+        end_call(client, call, sequels);
     pthread_cond_broadcast(&client->changed);
 }
 
-static void deliver(gpurdma_client *client, struct message *message)
+static void deliver(gpurdma_client *client, struct message *message, struct list *sequels)
 {
     struct connection *connection = &client->link.connection;
     const Ctl__Reply *reply = reply_body(message);
@@ -132,16 +142,14 @@ static void deliver(gpurdma_client *client, struct message *message)
         connection->said_goodbye = true;
         connection->wait_ms = reply->goodbye->wait_ms;
         client->link.kicked = reply->goodbye->kicked;
-        end_connection(client);
+        end_connection(client, sequels);
     } else if (connection->unanswered > 0) {
         connection->unanswered--;
     }
     list_for_each (struct call, call, &connection->calls, link) {
         if (call->serial == reply->serial) {
-            list_remove(&call->link);
             call->reply = *message;
-            call->ended = true;
-            pthread_cond_broadcast(&client->changed);
+            end_call(client, call, sequels);
             return;
         }
     }
@@ -151,6 +159,8 @@ static void deliver(gpurdma_client *client, struct message *message)
 static void receive(gpurdma_client *client)
 {
     struct connection *connection = &client->link.connection;
+    struct list sequels;
+    list_init(&sequels);
     /* Under the mutex, so that a forked child can tell whether the reader is whole. */
     pthread_mutex_lock(&client->mutex);
     while (!connection->ended) {
@@ -160,11 +170,14 @@ static void receive(gpurdma_client *client)
         if (status == -EAGAIN)
             break;
         if (status < 0)
-            end_connection(client);
+            end_connection(client, &sequels);
         else
-            deliver(client, &message);
+            deliver(client, &message, &sequels);
     }
     pthread_mutex_unlock(&client->mutex);
+    daemon_order_acquire();
+    for (struct call *call; (call = list_pop(&sequels, struct call, link));)
+        call->sequel(client, call);
 }
 
 void connection_pump(gpurdma_client *client, int timeout_ms)

@@ -16,6 +16,9 @@ struct call {
     uint64_t serial;
     bool ended;
     struct message reply; /* without a body if it was interrupted */
+    /* For one that nobody waits for: set it after call_start. The control thread calls it once the call has
+     * ended, without the mutex, and before it settles after a daemon. */
+    void (*sequel)(gpurdma_client *client, struct call *call);
 };
 
 struct connection {

@@ -12,6 +12,7 @@ struct grant_member {
     struct list link; /* in region.grants */
     struct grant *grant;
     gpurdma_region *region;
+    uint64_t offset, bytes; /* 0 for the whole region */
 };
 
 struct grant {
@@ -90,15 +91,21 @@ static const struct grant_member *lost_member(const struct grant *grant)
     return NULL;
 }
 
-/* The caller frees body->handles. */
+/* The caller frees body->bounds, behind which the handles lie. */
 static int describe(struct grant *grant, Ctl__Share *body)
 {
     ctl__share__init(body);
-    body->handles = calloc(grant->count, sizeof(uint32_t));
-    if (!body->handles)
+    body->n_bounds = grant->members[0].bytes ? 2 * (size_t)grant->count : 0;
+    body->bounds = calloc(body->n_bounds + grant->count, sizeof(uint64_t));
+    if (!body->bounds)
         return fail_memory();
-    for (uint32_t i = 0; i < grant->count; i++)
+    body->handles = (uint32_t *)(body->bounds + body->n_bounds);
+    for (size_t i = 0; i < grant->count; i++)
         body->handles[i] = grant->members[i].region->handle;
+    for (size_t i = 0; i < body->n_bounds / 2; i++) {
+        body->bounds[2 * i] = grant->members[i].offset;
+        body->bounds[2 * i + 1] = grant->members[i].bytes;
+    }
     body->n_handles = grant->count;
     body->access = grant->access;
     body->secret = (ProtobufCBinaryData){sizeof(grant->secret), grant->secret};
@@ -121,7 +128,7 @@ static void restate_one(const void *node, VISIT visit, void *argument)
     restating->status = describe(grant, &body);
     if (restating->status == 0)
         restating->status = call_start(restating->client, &call, NULL, 0, NULL);
-    free(body.handles);
+    free(body.bounds);
 }
 
 int grants_restate(gpurdma_client *client)
@@ -162,7 +169,7 @@ static int share(gpurdma_client *client, void *argument, bool online)
         return status;
     struct message reply;
     status = call_daemon(client, &call, NULL, 0, &reply);
-    free(body.handles);
+    free(body.bounds);
     if (status != 0)
         return status;
     status = take_token(client, sharing, reply_body(&reply)->token);
@@ -191,6 +198,30 @@ static int check_set(gpurdma_region *const *regions, size_t count)
     return 0;
 }
 
+/* The caller sets its members' regions. */
+static struct grant *grant_new(size_t count, unsigned access)
+{
+    struct grant *grant = calloc(1, sizeof(*grant) + count * sizeof(grant->members[0]));
+    if (!grant)
+        return NULL;
+    random_fill(grant->secret, sizeof(grant->secret));
+    grant->access = access;
+    grant->count = (uint32_t)count;
+    for (size_t i = 0; i < count; i++)
+        grant->members[i].grant = grant;
+    return grant;
+}
+
+/* Takes the grant, which is NULL without memory. */
+static int share_grant(struct grant *grant, char *token)
+{
+    int status = grant ? link_run(grant->members[0].region->client, 0, share, &(struct sharing){grant, token})
+                       : fail_memory();
+    if (status < 0)
+        free(grant);
+    return status;
+}
+
 int gpurdma_share_set(gpurdma_region *const *regions, size_t count, unsigned access,
                       char token[GPURDMA_TOKEN_MAX])
 {
@@ -202,18 +233,25 @@ int gpurdma_share_set(gpurdma_region *const *regions, size_t count, unsigned acc
     if (access == 0 || (access & ~(unsigned)(GPURDMA_READ | GPURDMA_WRITE)))
         return fail(-EINVAL, "the access %#x is unknown; pass GPURDMA_READ, GPURDMA_WRITE or both", access);
 
-    struct grant *grant = calloc(1, sizeof(*grant) + count * sizeof(grant->members[0]));
-    if (!grant)
-        return fail_memory();
-    random_fill(grant->secret, sizeof(grant->secret));
-    grant->access = access;
-    grant->count = (uint32_t)count;
-    for (uint32_t i = 0; i < grant->count; i++)
-        grant->members[i] = (struct grant_member){.grant = grant, .region = regions[i]};
-    status = link_run(regions[0]->client, 0, share, &(struct sharing){grant, token});
-    if (status < 0)
-        free(grant);
-    return status;
+    struct grant *grant = grant_new(count, access);
+    for (size_t i = 0; grant && i < count; i++)
+        grant->members[i].region = regions[i];
+    return share_grant(grant, token);
+}
+
+static struct grant *grant_of_pieces(const struct gpurdma_piece *pieces, size_t count, unsigned access)
+{
+    struct grant *grant = grant_new(count, access);
+    for (size_t i = 0; grant && i < count; i++)
+        grant->members[i] = (struct grant_member){
+            .grant = grant, .region = pieces[i].region, .offset = pieces[i].offset, .bytes = pieces[i].bytes};
+    return grant;
+}
+
+int grant_share_pieces(const struct gpurdma_piece *pieces, size_t count, unsigned access,
+                       char token[GPURDMA_TOKEN_MAX])
+{
+    return share_grant(grant_of_pieces(pieces, count, access), token);
 }
 
 int gpurdma_share(gpurdma_region *region, unsigned access, char token[GPURDMA_TOKEN_MAX])
@@ -232,12 +270,26 @@ static bool grants(const gpurdma_region *region, const struct grant_id *id)
     return found;
 }
 
+static Ctl__Revoke describe_revoke(struct grant_id *id)
+{
+    Ctl__Revoke body = CTL__REVOKE__INIT;
+    body.grant = (ProtobufCBinaryData){sizeof(id->bytes), id->bytes};
+    return body;
+}
+
+static void drop(gpurdma_client *client, const struct grant_id *id)
+{
+    pthread_mutex_lock(&client->mutex);
+    struct grant *grant = find(client, id); /* releasing another of its members may have dropped it */
+    if (grant)
+        forget(client, grant);
+    pthread_mutex_unlock(&client->mutex);
+}
+
 static int revoke_grant(gpurdma_client *client, void *argument, bool online)
 {
-    struct grant_id *id = argument;
     if (online) {
-        Ctl__Revoke body = CTL__REVOKE__INIT;
-        body.grant = (ProtobufCBinaryData){sizeof(id->bytes), id->bytes};
+        Ctl__Revoke body = describe_revoke(argument);
         Ctl__Call call = CALL_OF(REVOKE, revoke, &body);
         struct message reply;
         int status = call_exchange(client, &call, NULL, 0, &reply);
@@ -249,11 +301,7 @@ static int revoke_grant(gpurdma_client *client, void *argument, bool online)
         if (status < 0)
             return status;
     }
-    pthread_mutex_lock(&client->mutex);
-    struct grant *grant = find(client, id); /* releasing another of its members may have dropped it */
-    if (grant)
-        forget(client, grant);
-    pthread_mutex_unlock(&client->mutex);
+    drop(client, argument);
     return 0;
 }
 
@@ -269,4 +317,67 @@ int gpurdma_revoke(gpurdma_region *region, const char *token)
         return fail(-EINVAL, "the token does not grant this region: it is revoked already, or was made for "
                              "another; pass the region that was shared");
     return link_run(region->client, LINK_OFFLINE_TOO, revoke_grant, &parsed.grant);
+}
+
+/* It need not be an operation of the link: its sequel runs on the thread that settles and restates. */
+static bool start_soon(gpurdma_client *client, Ctl__Call *body, struct call *call,
+                       void (*sequel)(gpurdma_client *, struct call *))
+{
+    pthread_mutex_lock(&client->mutex);
+    bool started =
+        link_online(&client->link) && !client->link.busy && call_start(client, body, NULL, 0, call) == 0;
+    if (started)
+        call->sequel = sequel;
+    pthread_mutex_unlock(&client->mutex);
+    return started;
+}
+
+static bool has_succeeded(const struct call *call)
+{
+    return call->reply.body && reply_body(&call->reply)->status == 0;
+}
+
+static void after_share(gpurdma_client *client, struct call *ended)
+{
+    struct grant_call *call = container_of(ended, struct grant_call, call);
+    bool shared = has_succeeded(ended) && take_token(client, &(struct sharing){call->grant, call->token},
+                                                     reply_body(&ended->reply)->token) == 0;
+    if (!shared)
+        free(call->grant);
+    message_free(&ended->reply);
+    call->done(call, shared);
+}
+
+bool grant_share_soon(struct grant_call *call, const struct gpurdma_piece *pieces, size_t count,
+                      unsigned access)
+{
+    struct grant *grant = call->grant = grant_of_pieces(pieces, count, access);
+    Ctl__Share body = CTL__SHARE__INIT;
+    Ctl__Call share_call = CALL_OF(SHARE, share, &body);
+    bool started = grant && !lost_member(grant) && describe(grant, &body) == 0 &&
+                   start_soon(pieces->region->client, &share_call, &call->call, after_share);
+    free(body.bounds);
+    if (!started)
+        free(grant);
+    return started;
+}
+
+static void after_revoke(gpurdma_client *client, struct call *ended)
+{
+    struct grant_call *call = container_of(ended, struct grant_call, call);
+    struct token token;
+    bool revoked = has_succeeded(ended) && token_read(call->token, &token) == 0;
+    if (revoked)
+        drop(client, &token.grant);
+    message_free(&ended->reply);
+    call->done(call, revoked);
+}
+
+bool grant_revoke_soon(struct grant_call *call, gpurdma_client *client)
+{
+    struct token token;
+    Ctl__Revoke body = describe_revoke(&token.grant);
+    Ctl__Call revoke_call = CALL_OF(REVOKE, revoke, &body);
+    return token_read(call->token, &token) == 0 &&
+           start_soon(client, &revoke_call, &call->call, after_revoke);
 }

@@ -9,6 +9,7 @@
 #include "client-lib/grant.h"
 #include "client-lib/groups/windows.h"
 #include "client-lib/mapping.h"
+#include "client-lib/messages/forget.h"
 #include "client-lib/outage.h"
 #include "client-lib/prepared.h"
 #include "client-lib/sized.h"
@@ -109,7 +110,7 @@ int gpurdma_release(gpurdma_region *region)
     if (status < 0)
         return status;
     streams_forget(region->client, region, CAUSE_RELEASED);
-    registrations_forget(region);
+    messages_forget_region(region);
     groups_forget_region(region);
     status = link_run(region->client, LINK_OFFLINE_TOO, release, region);
     if (status == 0)

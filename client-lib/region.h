@@ -22,9 +22,10 @@ struct gpurdma_region {
 
     /* An own region. */
     bool may_stage;
-    bool lendable; /* memory that the program has registered, which messages may use; under the mutex */
-    uint8_t ways;  /* as the daemon last told */
-    int fd;        /* of a file, in which base is the offset; else -1 */
+    bool allocated; /* its memory goes with it */
+    bool lendable;  /* memory that the program has registered, which messages may use; under the mutex */
+    uint8_t ways;   /* as the daemon last told */
+    int fd;         /* of a file, in which base is the offset; else -1 */
     void *address;
     struct mapping *mapping;
     struct gpu_memory *gpu_memory;

@@ -77,6 +77,7 @@ int gpurdma_alloc(gpurdma_client *client, int device, size_t size, void **addres
     gpurdma_region *made = region_new(client);
     if (!made)
         return fail_memory();
+    made->allocated = true;
     status = allocate(made, device, size);
     if (status == 0)
         status = link_run(client, 0, enrol, &(struct registration){&made, 1});

@@ -316,6 +316,7 @@ int gpurdma_cancel(gpurdma_client *client, gpurdma_request request);
 enum {
     GPURDMA_OUTCOME_UNKNOWN = 1, /* bytes, a signal, an atomic or a message may have landed, or may yet */
     GPURDMA_HAS_DATA = 2,        /* the message was sent with GPURDMA_WITH_DATA */
+    GPURDMA_FELL_BACK = 4,       /* a large message could not be copied: see gpurdma_endpoint_query */
 };
 
 struct gpurdma_completion {

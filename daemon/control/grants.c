@@ -60,15 +60,21 @@ void call_release(const struct call *call)
     pending_start(&releasing->pending, call, answer_release, free_release);
 }
 
-static enum cause find_regions(struct client *client, const Ctl__Share *share, struct region **regions)
+static enum cause find_members(struct client *client, const Ctl__Share *share, struct member *members)
 {
     for (size_t i = 0; i < share->n_handles; i++) {
         struct handle *handle = handle_find(&client->handles, share->handles[i]);
         if (!handle || !handle->own)
             return CAUSE_INVALID;
-        enum cause cause = handle_resolve(client->node, handle, share->access, &regions[i]);
+        enum cause cause = handle_resolve(client->node, handle, share->access, &members[i].region);
         if (cause)
             return cause;
+        if (!share->n_bounds)
+            continue;
+        struct bounds bounds = members[i].bounds =
+            (struct bounds){share->bounds[2 * i], share->bounds[2 * i + 1]};
+        if (!bounds.bytes || !range_fits(bounds.offset, bounds.bytes, members[i].region->size))
+            return CAUSE_RANGE;
     }
     return CAUSE_NONE;
 }
@@ -76,20 +82,21 @@ static enum cause find_regions(struct client *client, const Ctl__Share *share, s
 static enum cause open_grant(struct client *client, const Ctl__Share *share, struct token *token)
 {
     if (!share->n_handles || share->secret.len != GRANT_SECRET_BYTES || !share->access ||
-        share->access & ~(unsigned)(ACCESS_READ | ACCESS_WRITE))
+        share->access & ~(unsigned)(ACCESS_READ | ACCESS_WRITE) ||
+        (share->n_bounds && share->n_bounds != 2 * share->n_handles))
         return CAUSE_INVALID;
     if (share->n_handles > GRANT_REGIONS_MAX)
         return CAUSE_TOO_BIG;
-    struct region **regions = calloc(share->n_handles, sizeof(void *));
-    enum cause cause = regions ? find_regions(client, share, regions) : CAUSE_NO_MEMORY;
+    struct member *members = calloc(share->n_handles, sizeof(*members));
+    enum cause cause = members ? find_members(client, share, members) : CAUSE_NO_MEMORY;
     if (!cause) {
         grant_id_from_secret(share->secret.data, &token->grant);
-        token->size = regions[0]->size;
+        token->size = members[0].region->size;
         token->count = (uint32_t)share->n_handles;
         token->access = (uint8_t)share->access;
-        cause = grant_open(client, &token->grant, regions, token->count, share->access);
+        cause = grant_open(client, &token->grant, members, token->count, share->access);
     }
-    free(regions);
+    free(members);
     return cause;
 }
 

@@ -42,6 +42,8 @@ static enum cause resolve(struct drain *drain, struct reach *reach, uint32_t ind
         return cause;
     if (region->gate.closed)
         return region->gate.closed;
+    if (handle_bounds(named->handle).bytes)
+        return CAUSE_RANGE;
     if (region->gpu && !(region->ways & (WAY_DIRECT | WAY_IPC)))
         return CAUSE_NO_PATH;
     *reach = (struct reach){index, region};

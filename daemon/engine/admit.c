@@ -129,7 +129,8 @@ static enum cause plan_word(struct transfer *transfer)
 {
     const struct ring_request *request = &transfer->request;
     const struct region *region = transfer->word.region;
-    if (!range_fits(request->word_offset, sizeof(uint64_t), region->size))
+    if (!range_fits(request->word_offset, sizeof(uint64_t), region->size) ||
+        handle_bounds(transfer->word.handle).bytes)
         return CAUSE_RANGE;
     if (!region_is_word(region, request->word_offset))
         return CAUSE_BAD_WORD;

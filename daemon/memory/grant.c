@@ -105,7 +105,7 @@ struct grant *grant_find(struct node *node, const struct grant_id *id)
     return grant;
 }
 
-enum cause grant_open(struct client *client, const struct grant_id *id, struct region *const *regions,
+enum cause grant_open(struct client *client, const struct grant_id *id, const struct member *members,
                       uint32_t count, unsigned access)
 {
     struct node *node = client->node;
@@ -126,9 +126,10 @@ enum cause grant_open(struct client *client, const struct grant_id *id, struct r
     grant->count = count;
     /* A grant stays inside its regions' gates until it is quiet, so a quiet region has no holders left. */
     for (uint32_t i = 0; i < count; i++) {
-        grant->members[i] = (struct member){.region = region_ref(regions[i]), .grant = grant};
-        list_append(&regions[i]->memberships, &grant->members[i].in_region);
-        regions[i]->gate.inside++;
+        struct region *region = region_ref(members[i].region);
+        grant->members[i] = (struct member){.region = region, .bounds = members[i].bounds, .grant = grant};
+        list_append(&region->memberships, &grant->members[i].in_region);
+        region->gate.inside++;
     }
     if (old)
         forget_closed(node->registry, old);

@@ -9,8 +9,14 @@
 #define CLIENT_GRANTS_MAX (1U << 20) /* counted in members */
 #define CLIENT_LEASES_MAX (1U << 20)
 
+/* The part of a region that is granted. Without bytes, it is all. */
+struct bounds {
+    uint64_t offset, bytes;
+};
+
 struct member {
     struct region *region;
+    struct bounds bounds;
     struct grant *grant;
     struct list in_region; /* of a grant of this node */
 };
@@ -66,8 +72,8 @@ bool registry_awaits_restating(const struct node *node);
 /* The secret has GRANT_SECRET_BYTES. Needs no lock. */
 void grant_id_from_secret(const uint8_t *secret, struct grant_id *id);
 struct grant *grant_new(struct node *node, const struct grant_id *id);
-/* Opening one that the client has open already does nothing. */
-enum cause grant_open(struct client *client, const struct grant_id *id, struct region *const *regions,
+/* Takes each member's region and bounds. Opening one that the client has open already does nothing. */
+enum cause grant_open(struct client *client, const struct grant_id *id, const struct member *members,
                       uint32_t count, unsigned access);
 struct grant *grant_find(struct node *node, const struct grant_id *id);
 /* Finds an open grant, or returns why there is none: CAUSE_RETRY if its owner may yet restate it. */

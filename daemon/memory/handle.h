@@ -52,5 +52,10 @@ static inline struct region *handle_region(const struct handle *handle)
     return handle->own ? handle->own : handle->grant->members[handle->member].region;
 }
 
+static inline struct bounds handle_bounds(const struct handle *handle)
+{
+    return handle->own ? (struct bounds){0} : handle->grant->members[handle->member].bounds;
+}
+
 /* Finds the region and checks the access. CAUSE_RETRY means that a waiter should try again. */
 enum cause handle_resolve(struct node *node, struct handle *handle, unsigned access, struct region **region);

@@ -99,7 +99,8 @@ static bool take_member(struct grant *grant, const Peer__Member *described)
     struct region *region = region_new(grant->node, described->size);
     if (!region)
         return false;
-    grant->members[grant->count++].region = region;
+    grant->members[grant->count++] =
+        (struct member){.region = region, .bounds = {described->bounds_offset, described->bounds_bytes}};
     region->remote = true;
     region->gpu = described->gpu;
     region->ways = described->ways;

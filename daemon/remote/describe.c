@@ -7,8 +7,9 @@ struct description {
     uint64_t numbers[];
 };
 
-static Peer__Member *describe_region(const struct region *region)
+static Peer__Member *describe_member(const struct member *granted)
 {
+    const struct region *region = granted->region;
     size_t segments = 0;
     for (size_t rail = 0; rail < RAILS_MAX && region->keys[rail]; rail++)
         segments += region->keys[rail]->count;
@@ -19,6 +20,8 @@ static Peer__Member *describe_region(const struct region *region)
     Peer__Member *member = &description->member;
     peer__member__init(member);
     member->size = region->size;
+    member->bounds_offset = granted->bounds.offset;
+    member->bounds_bytes = granted->bounds.bytes;
     member->gpu = region->gpu;
     member->ways = region->ways;
     member->misalignment = region->misalignment;
@@ -56,7 +59,7 @@ void describe_grant(struct link *link, struct grant_id id, uint64_t serial, cons
         resolved.owner = grant->owner;
         resolved.members = calloc(grant->count, sizeof(void *));
         while (resolved.members && described < grant->count &&
-               (resolved.members[described] = describe_region(grant->members[described].region)))
+               (resolved.members[described] = describe_member(&grant->members[described])))
             described++;
         if (described == grant->count)
             resolved.n_members = described;

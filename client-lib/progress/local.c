@@ -45,9 +45,10 @@ static __attribute__((cold)) int grow(struct locals *locals)
                     LOCALS_MAX);
     if (!locals->blocks && !(locals->blocks = calloc(LOCALS_MAX / LOCAL_BLOCK, sizeof(struct local *))))
         return fail_memory();
-    struct local *block = calloc(LOCAL_BLOCK, sizeof(*block));
+    struct local *block = aligned_alloc(LOCAL_BYTES, LOCAL_BLOCK * sizeof(*block));
     if (!block)
         return fail_memory();
+    memset(block, 0, LOCAL_BLOCK * sizeof(*block));
     locals->blocks[locals->count / LOCAL_BLOCK] = block;
     for (uint32_t i = 0; i < LOCAL_BLOCK; i++) {
         block[i].id = LOCAL_ID_BIT | locals->count++;

@@ -11,7 +11,8 @@
 #define LOCAL_INDEX_BITS 20
 #define LOCALS_MAX (1U << LOCAL_INDEX_BITS)
 #define LOCAL_ID_BIT (1ULL << 62)
-#define LOCAL_ROOM_BYTES 160
+#define LOCAL_ROOM_BYTES 152
+#define LOCAL_BYTES 256 /* four cache lines */
 
 struct progress;
 
@@ -35,6 +36,18 @@ struct local {
     /* The maker's own, not initialised, and valid until the request ends. */
     alignas(8) uint8_t room[LOCAL_ROOM_BYTES];
 };
+
+_Static_assert(sizeof(struct local) == LOCAL_BYTES, "each begins on a line");
+
+/* Thousands of requests outgrow the cache, and are walked through lists. Any pointer into one will do. */
+static inline void local_prefetch(const void *inside)
+{
+    uintptr_t start = (uintptr_t)inside & ~(uintptr_t)(LOCAL_BYTES - 1);
+    __builtin_prefetch((void *)start, 1);
+    __builtin_prefetch((void *)(start + 64), 1);
+    __builtin_prefetch((void *)(start + 128), 1);
+    __builtin_prefetch((void *)(start + 192), 1);
+}
 
 struct locals {
     struct local **blocks;

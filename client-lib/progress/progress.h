@@ -161,6 +161,7 @@ static inline struct local *local_take(struct progress *progress, const struct g
     struct local *local = container_of(progress->locals.free, struct local, link);
     unsigned queue = opts && opts->queue ? opts->queue->index : 0;
     progress->locals.free = local->link.next;
+    local_prefetch(local->link.next);
     progress->locals.unretired[queue]++;
     local->id += LOCALS_MAX;
     local->context = opts ? opts->context : NULL;

@@ -91,13 +91,18 @@ void engine_postpone(struct node *node, struct task *task)
     list_append(&node->engine.postponed, &task->link);
 }
 
-void engine_await_answer(struct node *node)
+void engine_await_answer_for(struct node *node, uint64_t patience)
 {
     struct due_answer *answer = &node->engine.answer;
     if (answer->skip)
         answer->skip--;
     else if (!answer->until)
-        answer->until = node->now + ANSWER_NS;
+        answer->until = node->now + patience;
+}
+
+void engine_await_answer(struct node *node)
+{
+    engine_await_answer_for(node, ANSWER_NS);
 }
 
 void engine_got_answer(struct node *node)

@@ -102,6 +102,7 @@ uint64_t engine_turn_bytes(const struct node *node, unsigned priority);
 
 /* A call has gone to a peer. Its answer is awaited without giving way, as long as answers come that soon. */
 void engine_await_answer(struct node *node);
+void engine_await_answer_for(struct node *node, uint64_t patience);
 void engine_got_answer(struct node *node);
 
 /* Runs the task at the end of the turn, so that what the turn has queued goes out in one batch. */

@@ -4,6 +4,8 @@
 
 #define IN_FLIGHT_MAX (4 * MIB) /* bounds what a connection has to queue */
 #define QUICK_BYTES (4 * KIB)   /* so little is often a question that is answered at once */
+/* A program's answer takes longer than a daemon's, but less than an acknowledgement is held back. */
+#define ANSWER_TIME (120 * MICROSECOND)
 
 struct filling {
     struct lane *lane;
@@ -137,7 +139,7 @@ void trunk_flush(struct task *task)
             list_append(&trunk->due, &mirror->in_due);
     finish(&filling);
     if (trunk->in_flight > before && trunk->in_flight <= QUICK_BYTES)
-        engine_await_answer(trunk->link->node);
+        engine_await_answer_for(trunk->link->node, ANSWER_TIME);
     if (list_empty(&trunk->owing))
         timer_clear(trunk->link->node, &trunk->acknowledging);
 }

@@ -9,7 +9,7 @@
 #include "tests/support/cleanup.h"
 #include "tests/support/traffic.h"
 
-#define WINDOW 4096U /* of sends, and of receives */
+#define WINDOW 2048U /* of sends, and of receives */
 #define BATCH 64U
 
 struct small_work {
@@ -137,7 +137,8 @@ static void *prepare(const struct series *series)
 /* Does a tenth of the work first, as UCX does, and returns how much the whole is. */
 static unsigned warm_up(const struct series *series)
 {
-    unsigned count = series->rehearsal ? 10 * BATCH : ((const struct small_work *)series->work)->count;
+    const struct small_work *work = series->work;
+    unsigned count = !series->rehearsal ? work->count : work->stream ? 10 * BATCH : 100;
     converse(series, series->rig, count / 10);
     return count;
 }

@@ -82,6 +82,7 @@ static inline enum verdict take_whole(struct peer *peer, struct record record)
         return match_whole(peer, record.header, tag, data, record.start + lead, bytes);
     if (unlikely(!credit_pass(peer, CREDIT_BYTES, bytes + WHOLE_OVERHEAD)))
         return NONSENSE;
+    local_prefetch(receive->entry.link.next);
     receive_unpost(endpoint, receive);
     copy_bytes(receive->payload.address, record.start + lead, bytes);
     struct local *local = receive_local(receive);

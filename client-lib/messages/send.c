@@ -109,6 +109,7 @@ void sends_confirm(struct peer *peer)
     list_for_each (struct send, send, &peer->delivering, link) {
         if (send->position > delivered)
             return;
+        local_prefetch(send->link.next);
         list_remove(&send->link);
         send_succeed(peer->endpoint->progress, send);
     }

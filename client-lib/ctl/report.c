@@ -29,10 +29,18 @@ static void print_clients(json_t *answer)
     print_table(json_object_get(answer, "clients"), keys, "no clients");
 }
 
+static void print_omitted(const json_t *answer)
+{
+    json_int_t omitted = json_integer_value(json_object_get(answer, "omitted"));
+    if (omitted)
+        printf("and %" JSON_INTEGER_FORMAT " more\n", omitted);
+}
+
 static void print_regions(json_t *answer)
 {
     static const char *const keys[] = {"client", "handle", "bytes", "memory", "ways", "grants", "why", NULL};
     print_table(json_object_get(answer, "regions"), keys, "no regions");
+    print_omitted(answer);
 }
 
 static void print_note(const json_t *object, const char *key)
@@ -93,13 +101,6 @@ static void print_trace(json_t *answer)
         json_object_set_new(hop, "end_us", json_real((nanoseconds(hop, "end_ns") - origin) / 1e3));
     }
     print_table(hops, keys, "no hops");
-}
-
-static void print_omitted(const json_t *answer)
-{
-    json_int_t omitted = json_integer_value(json_object_get(answer, "omitted"));
-    if (omitted)
-        printf("and %" JSON_INTEGER_FORMAT " more\n", omitted);
 }
 
 static void print_names(json_t *answer)

@@ -162,6 +162,10 @@ static void take_setting(struct reading *reading, const char *name, const char *
     else if (setting_parse(key.setting, kind ? reading->section : options_area(reading->options, key.table),
                            text, &inner) < 0)
         failure_set(&reading->failure, inner.cause, "%s %s", key.setting->name, inner.text);
+    else if (key.setting->type == SETTING_DURATION && !text[strspn(text, "0123456789.")] &&
+             text[strspn(text, "0.")])
+        log_warning("line %d of the configuration: %s is read as %.20s ms; write %.20ss for seconds",
+                    reading->line, key.setting->name, text, text);
 }
 
 static int take_entry(void *argument, const char *section, const char *key, const char *value)

@@ -95,17 +95,17 @@ static bool find_group(const char *name, gid_t *gid)
 int listening_set_access(struct listening *listening, const char *group, unsigned mode,
                          struct failure *failure)
 {
-    gid_t gid;
+    gid_t gid = listening->first_group;
     if (listening->inherited)
         return 0;
     if (group && !find_group(group, &gid))
         return failure_set(failure, CAUSE_INVALID, "there is no group '%.60s' for %s; see 'getent group'",
                            group, listening->path);
-    if (group && lchown(listening->path, (uid_t)-1, gid) < 0)
+    if (lchown(listening->path, (uid_t)-1, gid) < 0 && group)
         return failure_set(failure, CAUSE_INVALID,
                            "cannot give %s to the group '%.60s': %m; make the daemon's user a member of it",
                            listening->path, group);
-    if (mode && chmod(listening->path, mode) < 0)
+    if (chmod(listening->path, mode ? mode : listening->first_mode) < 0 && mode)
         return failure_set(failure, CAUSE_INVALID, "cannot set the mode of %s: %m", listening->path);
     return 0;
 }
@@ -117,8 +117,12 @@ static int make_socket(struct listening *listening, const struct socket_spec *sp
     if (claim_path(listening, spec->mode && !spec->admin, failure) < 0)
         return -EINVAL;
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof(address)) == 0) {
+    struct stat made;
+    if (fd >= 0 && bind(fd, (struct sockaddr *)&address, sizeof(address)) == 0 &&
+        lstat(listening->path, &made) == 0) {
         listening->fd = fd;
+        listening->first_group = made.st_gid;
+        listening->first_mode = made.st_mode & ACCESSPERMS;
         if (listening_set_access(listening, spec->group, spec->mode, failure) < 0)
             return -EINVAL;
         if (listen(fd, SOMAXCONN) == 0)

@@ -21,7 +21,9 @@ struct listening {
     bool admin;
     void *owner; /* for whoever opened it */
 
-    bool inherited; /* the supervisor made it, and its mode and group are the supervisor's business */
+    bool inherited;    /* the supervisor made it, and its mode and group are the supervisor's business */
+    gid_t first_group; /* what it was made with, and returns to when the settings name no other */
+    unsigned first_mode;
     int fd, lock_file;
     struct event *accepting, *retrying; /* NULL while it is closed */
 };

@@ -15,6 +15,8 @@
 #include "daemon/planner/explain.h"
 #include "daemon/rails/nics.h"
 
+#define REGION_ROWS_MAX 4096U /* the report is made under the lock */
+
 /* A call that is answered when somebody else has done their part. */
 struct inquiry {
     struct client *client;
@@ -118,16 +120,20 @@ static json_t *describe_region(const struct region *region)
 static json_t *report_regions(struct node *node, const struct tenant *viewer)
 {
     json_t *rows = json_array();
+    uint64_t count = 0;
     list_for_each (struct client, client, &node->clients, in_node) {
         if (!tenant_may_see(viewer, client->tenant))
             continue;
-        for (uint32_t number = 1; number < client->handles.capacity; number++) {
+        count += client->handles.own_count;
+        for (uint32_t number = 1;
+             number < client->handles.capacity && json_array_size(rows) < MIN(count, REGION_ROWS_MAX);
+             number++) {
             const struct handle *handle = handle_find(&client->handles, number);
             if (handle && handle->own)
                 json_array_append_new(rows, describe_region(handle->own));
         }
     }
-    return json_pack("{so}", "regions", rows);
+    return json_pack("{so sI}", "regions", rows, "omitted", (json_int_t)(count - json_array_size(rows)));
 }
 
 static json_t *describe_lanes(struct link *link)
@@ -187,15 +193,35 @@ static json_t *report_metrics(struct node *node, const struct tenant *viewer)
     return report;
 }
 
-void reply_report(struct client *client, uint64_t serial, json_t *report)
+static char *print_and_free(json_t *report)
+{
+    char *text = json_dumps(report, JSON_COMPACT);
+    json_decref(report);
+    return text;
+}
+
+static void reply_and_free(struct client *client, uint64_t serial, char *text)
 {
     Ctl__Reply reply = CTL__REPLY__INIT;
-    if ((reply.json = json_dumps(report, JSON_COMPACT)))
+    if ((reply.json = text))
         reply_send(client, serial, &reply);
     else
         reply_cause(client, serial, CAUSE_NO_MEMORY);
-    free(reply.json);
-    json_decref(report);
+    free(text);
+}
+
+void reply_report(struct client *client, uint64_t serial, json_t *report)
+{
+    reply_and_free(client, serial, print_and_free(report));
+}
+
+/* The engine need not wait while a long report is printed. */
+static void reply_topic(const struct call *call, json_t *report)
+{
+    node_unlock(call->client->node);
+    char *text = print_and_free(report);
+    node_lock(call->client->node);
+    reply_and_free(call->client, call->serial, text);
 }
 
 static struct inquiry *start_inquiry(const struct call *call, json_t *report)
@@ -254,8 +280,7 @@ void call_report(const struct call *call)
     const char *topic = call->body->report->topic;
     for (size_t i = 0; i < ARRAY_SIZE(topics); i++) {
         if (strcmp(topic, topics[i].name) == 0) {
-            reply_report(call->client, call->serial,
-                         topics[i].make(call->client->node, call->client->tenant));
+            reply_topic(call, topics[i].make(call->client->node, call->client->tenant));
             return;
         }
     }
@@ -264,7 +289,7 @@ void call_report(const struct call *call)
     if (strcmp(topic, "devices") == 0)
         report_devices(call);
     else if (strcmp(topic, "names") == 0)
-        reply_report(call->client, call->serial, names_report(call->client));
+        reply_topic(call, names_report(call->client));
     else
         reply_failure(call->client, call->serial, &failure);
 }

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/base/log.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/peers/address.h"
 
@@ -179,21 +180,28 @@ int exporter_open(struct node *node, const char *address, struct exporter **open
     return 0;
 }
 
+static void stop_listening(struct exporter *exporter)
+{
+    if (exporter->listener)
+        evconnlistener_free(exporter->listener);
+    exporter->listener = NULL;
+    event_del(exporter->resuming);
+}
+
 void exporter_close(struct exporter *exporter)
 {
     if (!exporter)
         return;
     for (size_t i = 0; i < VISITS_MAX; i++)
         end_visit(&exporter->visits[i]);
-    if (exporter->listener)
-        evconnlistener_free(exporter->listener);
+    stop_listening(exporter);
     event_free(exporter->resuming);
     free(exporter);
 }
 
 const char *exporter_address(const struct exporter *exporter)
 {
-    return exporter ? exporter->address : NULL;
+    return exporter && exporter->listener ? exporter->address : NULL;
 }
 
 static const struct setting settings[] = {
@@ -201,11 +209,25 @@ static const struct setting settings[] = {
      .check = options_check_address, .help = "where Prometheus may fetch /metrics; off without it"},
 };
 
+static void abandon(struct node *node, void *prepared)
+{
+    struct exporter *old = node->monitor->exporter;
+    struct failure failure;
+    exporter_close(prepared);
+    if (old && !old->listener && listen_on(old, old->address, &failure) < 0)
+        log_error("%s", failure.text);
+}
+
 static int prepare(struct node *node, const struct options *next, void **prepared, struct failure *failure)
 {
-    struct exporter *exporter = NULL;
+    struct exporter *exporter = NULL, *old = node->monitor->exporter;
     bool opens = next->metrics_listen && !setting_equal(settings, &node->options, next);
     int status = opens ? exporter_open(node, next->metrics_listen, &exporter, failure) : 0;
+    if (status < 0 && old) { /* it may be in the way itself, as when only the host changes, to a wildcard */
+        stop_listening(old);
+        if ((status = exporter_open(node, next->metrics_listen, &exporter, failure)) < 0)
+            abandon(node, NULL);
+    }
     *prepared = exporter;
     return status;
 }
@@ -216,12 +238,6 @@ static void commit(struct node *node, const struct options *old, void *prepared)
         return;
     exporter_close(node->monitor->exporter);
     node->monitor->exporter = prepared;
-}
-
-static void abandon(struct node *node, void *prepared)
-{
-    (void)node;
-    exporter_close(prepared);
 }
 
 const struct setting_table exporter_settings = {settings, ARRAY_SIZE(settings), .prepare = prepare,

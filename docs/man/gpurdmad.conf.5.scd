@@ -14,7 +14,7 @@ Sizes
 	4096, 64M, 64 MiB or 1.5g. Every unit is a power of 1024.
 
 Times
-	250ms, 5 s or 2 min. Without a unit, milliseconds.
+	250ms, 5 s or 2 min. Without a unit, milliseconds, and a warning says so.
 
 Rates
 	500M or 500 MiB/s in bytes, as sizes are; 10 Gbit/s, 10 Gb/s or 10Gbps in bits, in powers of 1000.

@@ -76,6 +76,21 @@ static void exposure_is_rated_2_5_or_better(void)
                        WORDS(packages(), scratch_folder("root"))));
 }
 
+/* The script finds only stand-ins for the system's tools. */
+static void upgrade_restarts_only_a_daemon_that_would_come_back(void)
+{
+    const char *script =
+        "tools=$1; tool() { printf '#!/bin/sh\\n%s\\n' \"$2\" >\"$tools/$1\"; chmod +x \"$tools/$1\"; }\n"
+        "tool systemctl \"$2\"; tool setpriv \"$3\"; tool deb-systemd-invoke 'echo \"$@\" >&2'\n"
+        "PATH=$tools debian/gpurdma.postinst configure 0.0.1";
+    const char *tools = scratch_folder("tools");
+    assert_string_equal(shell(script, WORDS(tools, "true", "true")), "try-restart gpurdmad.service\n");
+    assert_string_equal(shell(script, WORDS(tools, "false", "true")), "");
+    const char *refused = shell(script, WORDS(tools, "true", "exit 2"));
+    expect_text(refused, "The old gpurdmad goes on running");
+    assert_null(strstr(refused, "try-restart"));
+}
+
 static void package_is_upgraded_under_a_verified_transfer(void)
 {
     need("systemctl");
@@ -96,6 +111,7 @@ int main(int argc, char **argv)
         CASE(installs_anywhere_and_uninstalls),
         CASE(lintian_finds_no_error),
         CASE(exposure_is_rated_2_5_or_better),
+        CASE(upgrade_restarts_only_a_daemon_that_would_come_back),
         CASE(package_is_upgraded_under_a_verified_transfer),
     };
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

@@ -1,11 +1,15 @@
 /* A user's program, built against the installed files alone. It sends patterns to a second daemon and fetches
- * them back over verbs, and prints the number of each round that was right, until its input ends. */
+ * them back over verbs, and prints the number of each round that was right, until its input ends.
+ * It rests between rounds, unless the file HURRY exists. */
 #include <errno.h>
 #include <gpurdma.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#define HURRY "/run/hurry"
+#define REST_MS 500
 #define WORDS ((size_t)32768)
 #define BYTES (WORDS * sizeof(uint64_t))
 
@@ -23,6 +27,11 @@ static void copy(gpurdma_client *client, gpurdma_region *dst, gpurdma_region *sr
     gpurdma_request request;
     check(gpurdma_copy(dst, 0, src, 0, BYTES, &opts, &request));
     check(gpurdma_wait(client, request, -1));
+}
+
+static int goes_on(void)
+{
+    return poll(&(struct pollfd){.events = POLLIN}, 1, access(HURRY, F_OK) == 0 ? 0 : REST_MS) == 0;
 }
 
 int main(int argc, char **argv)
@@ -43,7 +52,7 @@ int main(int argc, char **argv)
     check(gpurdma_share(far, GPURDMA_READ | GPURDMA_WRITE, token));
     check(gpurdma_attach(client, token, &attached));
 
-    for (uint64_t round = 1; poll(&(struct pollfd){.events = POLLIN}, 1, 0) == 0; round++) {
+    for (uint64_t round = 1; goes_on(); round++) {
         for (size_t i = 0; i < WORDS; i++)
             sent[i] = round << 32 | i;
         copy(client, attached, out);

@@ -121,6 +121,53 @@ static void reload_takes_all_or_nothing_and_drops_nobody(void)
     assert_int_equal(json_number_at(daemon_report(daemon, "clients"), "clients.0.id"), id);
 }
 
+static unsigned mode_of(const char *path)
+{
+    struct stat status;
+    must_sys(stat(path, &status));
+    return status.st_mode & ALLPERMS;
+}
+
+static void reload_changes_what_listens_or_leaves_it_as_it_was(void)
+{
+    const char *guests = scratch_path("guests"), *wrong = "[tenant b]\nsocket = /proc/none/socket\n";
+    const char *tenant = scoped_text("[tenant a]\nsocket = %s\n", guests);
+    const char *file = scratch_file("gpurdmad.conf", scoped_text("metrics-listen = 127.0.0.1:0\n%s", tenant));
+    struct daemon *daemon = start_with_file(file);
+    const char *address = json_text_at(daemon_report(daemon, "status"), "metrics");
+    unsigned first_mode = mode_of(guests);
+
+    /* The port that the exporter itself has. */
+    const char *next = scoped_text("metrics-listen = %s\nrestart-wait = 7000\n%s", address, tenant);
+    file_write(file, scoped_text("%ssocket-mode = 606\n%s", next, wrong));
+    expect_refusal(daemon, WORDS("reload"), "/proc/none/socket");
+    assert_int_equal(mode_of(guests), first_mode);
+    expect_text(http(address, SCRAPE), " 200 ");
+
+    file_write(file, scoped_text("%ssocket-mode = 606\n", next));
+    ask(daemon, WORDS("reload"));
+    assert_int_equal(mode_of(guests), 0606);
+    expect_text(http(address, SCRAPE), " 200 ");
+    expect_text(daemon_log(daemon), "line 2 of the configuration: restart-wait is read as 7000 ms");
+
+    file_write(file, next);
+    ask(daemon, WORDS("reload"));
+    assert_int_equal(mode_of(guests), first_mode);
+}
+
+static void the_list_of_regions_is_bounded(void)
+{
+    static char bytes[4100];
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.local = true});
+    gpurdma_client *client = client_open(daemon);
+    gpurdma_region *region;
+    for (size_t i = 0; i < sizeof(bytes); i++)
+        must(gpurdma_register(client, bytes + i, 1, 0, &region));
+    json_t *report = daemon_report(daemon, "regions");
+    assert_int_equal(json_array_size(json_at(report, "regions")), 4096);
+    assert_int_equal(json_number_at(report, "omitted"), 4);
+}
+
 static void traffic_shows_by_job_client_peer_and_rail(void)
 {
     const char *file = scratch_file("gpurdmad.conf", "");
@@ -160,6 +207,7 @@ static void traffic_shows_by_job_client_peer_and_rail(void)
         close(idle[i]);
     expect_text(http(address, "GET / HTTP/1.0\n\n"), " 404 ");
     expect_text(http(address, "POST /metrics HTTP/1.0\n\n"), " 405 ");
+    expect_text(http(address, scoped_text("GET /%8187s", "")), " 431 ");
 
     json_t *top = ask(daemon, WORDS("top", "--seconds", "0.01"));
     assert_int_equal(json_number_at(top, "jobs.0.bytes"), 2 * MIB);
@@ -288,11 +336,8 @@ static void users_see_their_own_and_cannot_steer(void)
              "admin-socket = %s\nslow-request = 1us\nsocket-mode = 606\n[tenant guests]\nsocket = %s\n",
              admin, guests);
     struct daemon *daemon = start_with_file(scratch_file("gpurdmad.conf", text));
-    struct stat status;
-    must_sys(stat(admin, &status));
-    assert_int_equal(status.st_mode & ALLPERMS, 0600);
-    must_sys(stat(daemon->socket, &status));
-    assert_int_equal(status.st_mode & ALLPERMS, 0606);
+    assert_int_equal(mode_of(admin), 0600);
+    assert_int_equal(mode_of(daemon->socket), 0606);
 
     gpurdma_client *client = client_open_socket(guests);
     struct buffer *from = buffer_new(client, MEMORY_MALLOC, MIB, 1),
@@ -323,6 +368,8 @@ int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
         CASE(reload_takes_all_or_nothing_and_drops_nobody),
+        CASE(reload_changes_what_listens_or_leaves_it_as_it_was),
+        CASE(the_list_of_regions_is_bounded),
         CASE(traffic_shows_by_job_client_peer_and_rail),
         CASE(top_gives_the_rate_between_samples),
         CASE(top_is_live_on_a_terminal_and_outlasts_a_restart),

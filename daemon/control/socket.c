@@ -122,7 +122,9 @@ static bool read_call(struct client_socket *socket)
         socket->ended = true;
     else if (status < 0)
         client_expel(client, "it sent a message that is malformed or too large");
-    bool more = status == 0 && may_read(socket);
+    /* A report is costly, so it ends the client's turn. */
+    bool more = status == 0 && may_read(socket) &&
+                ((const Ctl__Call *)message.body)->body_case != CTL__CALL__BODY_REPORT;
     node_unlock(client->node);
     if (status == 0)
         message_free(&message);

@@ -137,10 +137,25 @@ static struct listening *socket_among(const struct bindings *bindings, const cha
     return NULL;
 }
 
+static bool is_first_of_its_socket(const struct bindings *bindings, size_t index)
+{
+    for (size_t i = 0; i < index; i++)
+        if (bindings->items[i].socket == bindings->items[index].socket)
+            return false;
+    return true;
+}
+
 static void abandon(struct node *node, void *prepared)
 {
-    (void)node;
     struct bindings *bindings = prepared;
+    struct failure ignored;
+    /* The sockets in force get their access back. */
+    for (size_t i = 0; node->bindings && i < node->bindings->count; i++) {
+        const struct section *section = section_at(&node->options, i);
+        struct listening *socket = node->bindings->items[i].socket;
+        if (socket != node->control->main_socket && is_first_of_its_socket(node->bindings, i))
+            listening_set_access(socket, section->socket_group, (unsigned)section->socket_mode, &ignored);
+    }
     for (size_t i = 0; i < bindings->count; i++)
         if (bindings->items[i].opened)
             listening_close(bindings->items[i].socket);

@@ -114,7 +114,7 @@ static int find_root(const struct launcher *launcher, int size, unsigned port, c
     else if (port == 0 || is_on_one_node(launcher, size))
         return 0;
     else if (find_root_host(host))
-        snprintf(root, room, "%s:%u/", host, port);
+        snprintf(root, room, "%s:%u/", host, (uint16_t)port);
     else
         return fail(-EINVAL,
                     "the environment does not tell where rank 0 runs; set MASTER_ADDR to its host, or "

@@ -215,10 +215,11 @@ static unsigned chunk_cost(const struct transfer *transfer, const uint8_t *steps
         return BOUNCE_COST;
     if (plan->before || plan->after || *steps == STEP_SYNC)
         return POOL_COST;
-    /* By bytes, so that flows with different chunks get equal shares of a lane. */
+    /* One for being a chunk and the rest by bytes, so that flows share a lane by the work that they cause. */
     uint64_t full_size = MAX(plan->chunk_bytes, MIB);
     unsigned rail_pairs = MAX(transfer->rail_count / 2U, 1); /* more rails need more chunks under way */
-    return 1 + (unsigned)((uint64_t)size * (FLOW_BUDGET / CHUNKS_OF_FULL_SIZE - 1) / full_size / rail_pairs);
+    uint64_t scaled = (uint64_t)size * (FLOW_BUDGET / CHUNKS_OF_FULL_SIZE - 1) / rail_pairs;
+    return 1 + (unsigned)((scaled + full_size / 2) / full_size);
 }
 
 enum cause chunk_start(struct transfer *transfer, const uint8_t *steps, uint32_t size)

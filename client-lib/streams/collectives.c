@@ -68,16 +68,17 @@ static size_t list_buffers(const struct collective_call *call, size_t ranks, str
 {
     uint8_t *input = (uint8_t *)call->input;
     if (!call->blocks) {
-        buffers[output_index(call)] = (struct stream_buffer){call->output, call->output_bytes, false, true};
-        buffers[!output_index(call)] = (struct stream_buffer){input, call->input_bytes, true, false};
+        buffers[output_index(call)] =
+            (struct stream_buffer){call->output, call->output_bytes, .written = true};
+        buffers[!output_index(call)] = (struct stream_buffer){input, call->input_bytes, .read = true};
         return 2;
     }
     for (size_t i = 0; i < ranks; i++) {
         struct span to = call->blocks[i], from = call->blocks[ranks + i];
         buffers[i] = (struct stream_buffer){to.bytes ? call->output + to.offset : NULL, to.bytes,
-                                            call->in_place, true};
+                                            .read = call->in_place, .written = true};
         buffers[ranks + i] =
-            (struct stream_buffer){from.bytes ? input + from.offset : NULL, from.bytes, true, false};
+            (struct stream_buffer){from.bytes ? input + from.offset : NULL, from.bytes, .read = true};
     }
     return call->in_place ? ranks : 2 * ranks;
 }

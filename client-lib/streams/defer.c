@@ -7,6 +7,7 @@
 
 #define TRANSFERS_MAX 65536U
 #define BOUNCE_ALIGNMENT 64U
+#define GPU_WAIT_BEGINS (SECOND / 2)
 
 static int read_options(struct deferred *deferred, const gpurdma_client *client, size_t index,
                         const struct gpurdma_copy_opts *theirs)
@@ -187,17 +188,29 @@ static bool has_no_gpu_waits(void *streams)
     return !((const struct streams *)streams)->gpu_waits;
 }
 
+/* With the lock, which it gives up meanwhile. A chore's wait for the GPU must not come to include this hold.
+ * It covers only the work that CUDA had at its beginning, though, and that may be waiting for this very
+ * thread. */
+static void let_gpu_wait_begin(struct streams *streams)
+{
+    struct progress *progress = &streams->client->progress;
+    for (uint64_t waited;
+         streams->gpu_waits && (waited = clock_now() - streams->gpu_wait_at) < GPU_WAIT_BEGINS;) {
+        progress_unlock(progress);
+        progress_await(progress, (int)howmany(GPU_WAIT_BEGINS - waited, MILLISECOND), has_no_gpu_waits,
+                       streams);
+        progress_lock(progress);
+    }
+}
+
 int deferred_submit(struct deferred *deferred, int status, gpurdma_request *requests)
 {
     struct progress *progress = &deferred->streams->client->progress;
     if (status == 0 && deferred->on_stream)
         status = take_pinned(deferred);
     progress_lock(progress);
-    while (status == 0 && deferred->on_stream && deferred->streams->gpu_waits) {
-        progress_unlock(progress);
-        progress_await(progress, -1, has_no_gpu_waits, deferred->streams);
-        progress_lock(progress);
-    }
+    if (status == 0 && deferred->on_stream)
+        let_gpu_wait_begin(deferred->streams);
     if (status == 0)
         status = deferred_begin_locals(deferred, requests);
     if (status == 0) {

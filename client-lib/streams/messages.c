@@ -1,6 +1,7 @@
 /* Sends and receives on a stream. */
 #include <stdlib.h>
 
+#include "client-lib/messages/thresholds.h"
 #include "client-lib/streams/streams.h"
 
 static int start_message(const struct stream_call *call, const struct gpurdma_range *buffers,
@@ -41,7 +42,8 @@ static int check_message(struct stream_message message, const struct gpurdma_ran
     return names_peer ? gpurdma_peer_address(message.object, message.peer, &unused) : 0;
 }
 
-/* A receive's buffers are read too, since a shorter message leaves the rest as it was. */
+/* A receive's buffers are read too, since a shorter message leaves the rest as it was. For small ones,
+ * the stream's own copies are quicker than the daemon's. */
 int message_on_stream(gpurdma_client *client, struct stream_message message,
                       const struct gpurdma_range *buffers, size_t count, const struct gpurdma_copy_opts *opts,
                       gpurdma_request *request)
@@ -54,7 +56,8 @@ int message_on_stream(gpurdma_client *client, struct stream_message message,
         return fail_memory();
     bool receives = message.kind != STREAM_SEND && message.kind != STREAM_GROUP_SEND;
     for (size_t i = 0; i < count; i++)
-        used[i] = (struct stream_buffer){buffers[i].address, buffers[i].size, true, receives};
+        used[i] = (struct stream_buffer){buffers[i].address, buffers[i].size, true, receives,
+                                         buffers[i].size >= GPU_COPY_MIN};
     struct stream_call call = {.start = start_message,
                                .object = message.object,
                                .arguments = &message,

@@ -161,8 +161,10 @@ bool streams_begin_gpu_wait(gpurdma_client *client)
     struct streams *streams;
     progress_lock(&client->progress);
     bool may_wait = streams_get(client, &streams) == 0 && !streams_are_held(client);
-    if (may_wait)
+    if (may_wait) {
         streams->gpu_waits++;
+        streams->gpu_wait_at = clock_now();
+    }
     progress_unlock(&client->progress);
     return may_wait;
 }

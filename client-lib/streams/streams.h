@@ -28,11 +28,12 @@ struct stream_buffer {
     void *address;
     size_t size;
     bool read, written;
+    bool may_stay; /* where it is, if the daemon can copy it: the call puts no work on the GPU for it then */
 };
 
 /* Any other call, to be made at its turn. */
 struct stream_call {
-    /* Makes it, under the progress lock, with host memory in place of each GPU buffer. */
+    /* Makes it, under the progress lock, with host memory for each GPU buffer that has not stayed. */
     int (*start)(const struct stream_call *call, const struct gpurdma_range *buffers,
                  const struct gpurdma_copy_opts *opts, gpurdma_request *request);
     /* Optional: it will never be made, though others count on it. The calls of one object that have this are
@@ -47,6 +48,9 @@ struct stream_call {
 
 int call_on_stream(gpurdma_client *client, const struct stream_call *call,
                    const struct gpurdma_copy_opts *opts, gpurdma_request *request);
+/* With the lock, and valid while that is held: the region of GPU bytes that have stayed in place for a call
+ * whose stream is being held, or NULL. Only the daemon may be asked to copy those. */
+gpurdma_region *streams_region_in_place(gpurdma_client *client, struct gpurdma_range range);
 /* With the lock: whether a call of this object has not had its turn yet. */
 bool streams_have_waiting(const gpurdma_client *client, const void *object);
 
@@ -69,8 +73,8 @@ int collective_on_stream(gpurdma_group *group, const struct collective_call *cal
                          const struct gpurdma_copy_opts *opts, gpurdma_request *request);
 
 /* Around a chore's CUDA call that waits for all GPU work, as closing an import does. It must be left for
- * later if the first returns false: a held stream may be waiting for chores. Until the second, none is held
- * anew. */
+ * later if the first returns false: a held stream may be waiting for chores. Make the call at once: new holds
+ * are kept back until the second, but for half a second at most. */
 bool streams_begin_gpu_wait(gpurdma_client *client);
 void streams_end_gpu_wait(gpurdma_client *client);
 /* With the lock: whether a request is on a stream. */

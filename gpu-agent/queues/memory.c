@@ -62,6 +62,7 @@ int queue_memory_new(int device, struct queue_range ranges[QUEUE_RANGES], size_t
         free(made);
         return status;
     }
+    memory_count_holders(1);
     CUresult result = fill(made, ranges, counter_bytes);
     memory_leave(made->context);
     if (result) {
@@ -97,6 +98,7 @@ void queue_memory_free(struct queue_memory *memory)
             cuda->cuStreamDestroy(memory->stream);
         memory_leave(memory->context);
     }
+    memory_count_holders(-1);
     gpu_memory_free(memory->context);
     free(memory);
 }

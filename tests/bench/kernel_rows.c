@@ -12,6 +12,7 @@
 #define HOST_THREADS 2U
 #define WINDOW_WORDS 65536U
 #define BLOCKS 8U
+#define MANY_QUEUES 1024U
 #define THREADS 256U
 #define TRIP_BYTES_MAX (4 * KIB)
 
@@ -41,11 +42,6 @@ static struct rig *rig_new(const struct series *series, int device, bool one_nod
     return rig;
 }
 
-static void *prepare_host(const struct series *series)
-{
-    return rig_new(series, GPURDMA_HOST, *(const bool *)series->work);
-}
-
 struct poster {
     pthread_t thread;
     const struct rig *rig;
@@ -65,9 +61,8 @@ static double millions_per_second(uint64_t count, uint64_t began)
     return (double)count * MICROSECOND / (double)(clock_now() - began);
 }
 
-static double measure_host(const struct series *series)
+static double post_from_host(const struct series *series, const struct rig *rig)
 {
-    const struct rig *rig = series->rig;
     struct poster posters[HOST_THREADS];
     uint64_t count = (uint64_t)WINDOW_WORDS * (series->rehearsal ? 1 : 64);
     buffer_fill(rig->target, 0);
@@ -84,7 +79,44 @@ static double measure_host(const struct series *series)
     return rate;
 }
 
-static const bool one_node = true, over_tcp = false;
+static double measure_host(const struct series *series)
+{
+    return post_from_host(series, series->rig);
+}
+
+static double rate_over_tcp(const struct series *series)
+{
+    uint64_t mark = cleanup_mark();
+    double rate = post_from_host(series, rig_new(series, GPURDMA_HOST, false));
+    cleanup_to(mark);
+    return rate;
+}
+
+static double percent_of_core_at_rest(const struct series *series, unsigned queues)
+{
+    uint64_t mark = cleanup_mark();
+    struct daemon *daemon = daemon_start(NULL);
+    struct gpurdma_device_opts opts = {.size = sizeof(opts), .device = GPURDMA_HOST, .queue_count = queues};
+    gpurdma_device *device;
+    struct gpurdma_device_view view;
+    must(gpurdma_device_open(client_open(daemon), &opts, &device, &view));
+    sleep_ms(series->rehearsal ? 1 : 200);
+    uint64_t began = clock_now(), before = processor_time(daemon->pid);
+    sleep_ms(series->rehearsal ? 1 : 1000);
+    double percent = 100.0 * (double)(processor_time(daemon->pid) - before) / (double)(clock_now() - began);
+    cleanup_to(mark);
+    return percent;
+}
+
+static void *prepare_host(const struct series *series)
+{
+    double few = percent_of_core_at_rest(series, BLOCKS), many = percent_of_core_at_rest(series, MANY_QUEUES);
+    snprintf(series->note, NOTE_MAX,
+             "one run each: %.1f M/s over TCP; at rest the daemon takes %.2f%% of a core for %u queues, "
+             "%.2f%% for %u",
+             rate_over_tcp(series), few, BLOCKS, many, MANY_QUEUES);
+    return rig_new(series, GPURDMA_HOST, true);
+}
 
 #ifdef HAVE_CUDA
 #include "gpu-agent/driver.h"
@@ -199,10 +231,8 @@ static const uint64_t word_bytes = 8, page_bytes = TRIP_BYTES_MAX;
 #endif
 
 static const struct row rows[] = {
-    {"8-byte entries from host threads, one node", MILLION_PER_SECOND, ON_HOST, 10, NULL, &one_node,
-     prepare_host, measure_host},
-    {"8-byte entries from host threads, over TCP", MILLION_PER_SECOND, ON_HOST, 10, NULL, &over_tcp,
-     prepare_host, measure_host},
+    {"8-byte entries from host threads, one node", MILLION_PER_SECOND, ON_HOST, 10, NULL, NULL, prepare_host,
+     measure_host},
 #ifdef HAVE_CUDA
     {"8-byte puts from a kernel", MILLION_PER_SECOND, ON_GPU, 10, NULL, NULL, prepare_gpu, measure_posts},
     {"8-byte puts from a kernel, against the host", MILLION_PER_SECOND, ON_GPU, 50, &host_loop, NULL,

@@ -217,7 +217,7 @@ uint64_t count_stale_words(const struct device_party *sender, const struct devic
     return sum_of(checking, 1);
 }
 
-void expect_pattern(const struct buffer *buffer, size_t offset, size_t count, size_t stride, unsigned round)
+void expect_round(const struct buffer *buffer, size_t offset, size_t count, size_t stride, unsigned round)
 {
     uint64_t *words = scoped_alloc(count * stride);
     buffer_read(buffer, offset, words, count * stride);

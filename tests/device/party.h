@@ -67,7 +67,7 @@ void kernel_launch(const char *name, unsigned blocks, unsigned threads, void *st
 void kernels_load(void);
 
 /* The threads' words of the buffer, which lie stride bytes apart, are the pattern's of that round. */
-void expect_pattern(const struct buffer *buffer, size_t offset, size_t count, size_t stride, unsigned round);
+void expect_round(const struct buffer *buffer, size_t offset, size_t count, size_t stride, unsigned round);
 
 /* Runs both ranks of an example from client-lib/examples/kernels, and returns what rank 1 printed. */
 const char *run_example(const char *name, const struct daemon *first, const struct daemon *second,

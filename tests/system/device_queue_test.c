@@ -67,7 +67,7 @@ static void threads_share_a_small_queue(const void *setting)
                        STEP(WAIT_TICKET, THREAD), STEP(TEST, THREAD)),
                 1, THREADS));
     for (unsigned round = 0; round < ROUNDS; round++)
-        expect_pattern(pair.near->data, 8 * THREADS * round, THREADS, 8, round);
+        expect_round(pair.near->data, 8 * THREADS * round, THREADS, 8, round);
     expect_progress(pair.near, 0, 2 * THREADS * ROUNDS + THREADS);
     struct performance *resets = perform(pair.far, SCRIPT(2, STEP(RESET, THREAD)), 1, THREADS);
     assert_int_equal(sum_of(resets, 0), 3 * THREADS * ROUNDS);
@@ -339,7 +339,7 @@ static void streams_go_on_across_restarts(const void *setting)
     }
     expect_success(perform(pair.near, SCRIPT(1, STEP(WAIT, THREAD)), 1, 1));
     for (unsigned i = 0; i < 2 * ROUNDS; i++)
-        expect_pattern(pair.far->data, 8 * i, 1, 8, i % ROUNDS);
+        expect_round(pair.far->data, 8 * i, 1, 8, i % ROUNDS);
     assert_int_equal(buffer_word(pair.far->words, 0), 2 * ROUNDS);
     assert_int_equal(buffer_word(pair.far->words, 8), 2 * ROUNDS);
     expect_success(perform(pair.far, SCRIPT(1, STEP(NOTIFY, THREAD, TO_FAR, .word = 7)), 1, 1));

@@ -1,4 +1,4 @@
-/* Kernels that use the device header, through real daemons. `make check-races` runs this under
+/* Kernels that use the device header, through real daemons. `make check-races` runs a part of this under
  * ThreadSanitizer. */
 #include "tests/device/party.h"
 #include "tests/system/gpu_cases.h"
@@ -72,7 +72,7 @@ static void check_scope(const struct pair *pair, enum scope scope)
     struct performance *performance = perform(pair->near, script, BLOCKS, THREADS);
     expect_success(performance);
     assert_int_equal(sum_of(performance, 5), 0);
-    expect_pattern(pair->near->data, base + SCATTERED, ALL_THREADS, 24, 0);
+    expect_round(pair->near->data, base + SCATTERED, ALL_THREADS, 24, 0);
     uint64_t groups = scope == BY_THREAD ? THREADS : scope == BY_WARP ? 2 : 1;
     for (size_t block = 0; block < BLOCKS; block++)
         assert_int_equal(buffer_word(pair->far->words, 8 * (8 + BLOCKS * scope + block)), groups);
@@ -120,7 +120,7 @@ static void scopes_agree_on_results(void)
     script->queue_shift = 1; /* both blocks contend for one queue */
     expect_success(perform(pair.near, script, BLOCKS, THREADS));
     for (unsigned round = 0; round < 5; round++)
-        expect_pattern(pair.far->data, round * 8 * ALL_THREADS, ALL_THREADS, 8, round);
+        expect_round(pair.far->data, round * 8 * ALL_THREADS, ALL_THREADS, 8, round);
 }
 
 static void a_notification_before_its_data_is_caught(void)
@@ -137,7 +137,7 @@ static void a_notification_before_its_data_is_caught(void)
                        STEP(PUT, BLOCK, TO_FAR, EACH(64)), STEP(WAIT, BLOCK)),
                 1, THREADS));
     assert_int_equal(sum_of(performance_finish(checking), 1), 8 * THREADS);
-    expect_pattern(pair.far->data, 0, 8 * THREADS, 8, 0);
+    expect_round(pair.far->data, 0, 8 * THREADS, 8, 0);
 }
 
 static void start_stuck_packing(gpurdma_client *client, unsigned count)
@@ -226,6 +226,8 @@ static void the_double_flags_atomics_on_host_memory(void)
 }
 
 #ifdef __SANITIZE_THREAD__
+static const struct setting one_daemon = {0};
+
 struct delivery {
     char socket[108];
     bool data_first;
@@ -272,15 +274,17 @@ static void the_sanitizer_catches_a_notification_before_its_data(void)
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
-        CASES_SHARED(kernels_see_their_data_with_plain_copies_alone),
         CASE(scopes_agree_on_results),
         CASE(a_notification_before_its_data_is_caught),
+#ifdef __SANITIZE_THREAD__
+        CASE_IN(kernels_see_their_data_with_plain_copies_alone, one_daemon),
+        CASE(the_sanitizer_catches_a_notification_before_its_data),
+#else
+        CASES_SHARED(kernels_see_their_data_with_plain_copies_alone),
         CASE(another_clients_stuck_kernels_hold_up_nothing),
         CASE(spinning_kernels_are_released),
         CASE(staged_gpu_regions_are_refused),
         CASE(the_double_flags_atomics_on_host_memory),
-#ifdef __SANITIZE_THREAD__
-        CASE(the_sanitizer_catches_a_notification_before_its_data),
 #endif
     };
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

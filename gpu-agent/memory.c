@@ -2,9 +2,13 @@
 #include "gpu-agent/memory.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #define CONTEXT_SYNC_MEMOPS 0x80U /* CU_CTX_SYNC_MEMOPS, which toolkits before 12.1 lack */
+#define HELD_WAIT (200 * MILLISECOND)
+#define LOOK_INTERVAL_US 100
 
+static int holders; /* of the whole process, as the legacy stream is */
 static __thread unsigned depth;
 static __thread CUstreamCaptureMode program_mode;
 
@@ -74,6 +78,21 @@ bool memory_device_has(const struct gpu_memory *memory, CUdevice_attribute attri
     return !memory->cuda->cuDeviceGetAttribute(&value, attribute, memory->device) && value;
 }
 
+void memory_count_holders(int change)
+{
+    __atomic_fetch_add(&holders, change, __ATOMIC_RELAXED);
+}
+
+/* The legacy stream waits for every blocking one, and a held stream or a spinning kernel may in turn be
+ * waiting for this very registration. */
+static void await_legacy_stream(const struct cuda_driver *cuda)
+{
+    uint64_t began = clock_now();
+    while (cuda->cuStreamQuery(CU_STREAM_LEGACY) == CUDA_ERROR_NOT_READY &&
+           (!__atomic_load_n(&holders, __ATOMIC_RELAXED) || clock_now() - began < HELD_WAIT))
+        usleep(LOOK_INTERVAL_US);
+}
+
 /* Otherwise cudaMemcpy and cudaMemset may return before their bytes are in place, and a copy that the program
  * submits next reads the old ones. VMM memory has no such attribute, so its whole context gets the flag. */
 void memory_make_copies_synchronous(const struct gpu_memory *memory)
@@ -87,7 +106,7 @@ void memory_make_copies_synchronous(const struct gpu_memory *memory)
         return;
     /* MAP_HOST is always reported, and cannot be set. The flag does not reach back, hence the wait. */
     if (!cuda->cuCtxSetFlags((flags & ~(unsigned)CU_CTX_MAP_HOST) | CONTEXT_SYNC_MEMOPS))
-        cuda->cuStreamSynchronize(CU_STREAM_LEGACY);
+        await_legacy_stream(cuda);
 }
 
 static void free_allocation(const struct gpu_memory *memory)

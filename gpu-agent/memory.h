@@ -37,4 +37,6 @@ int memory_begin(int ordinal, CUcontext context, struct gpu_memory **memory, str
 CUresult memory_enter(const struct gpu_memory *memory);
 void memory_leave(const struct gpu_memory *memory);
 bool memory_device_has(const struct gpu_memory *memory, CUdevice_attribute attribute);
+/* Counts, by 1 and -1, what lets the GPU's work wait for this process's host: gates, and device queues. */
+void memory_count_holders(int change);
 void memory_make_copies_synchronous(const struct gpu_memory *memory);

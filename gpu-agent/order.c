@@ -93,6 +93,7 @@ int gpu_pin_new(const struct gpu_stream *stream, void *address, size_t size, str
                            "CUDA cannot pin %zu bytes for a stream (%s); check the free memory", size,
                            cuda_error_name(result));
     }
+    memory_count_holders(1);
     *pin = made;
     return 0;
 }
@@ -105,6 +106,7 @@ void gpu_pin_free(struct gpu_pin *pin, bool for_good)
         pin->holder->cuda->cuMemHostUnregister(pin->address);
         memory_leave(pin->holder);
     }
+    memory_count_holders(-1);
     gpu_memory_free(pin->holder);
     free(pin);
 }

@@ -1,6 +1,11 @@
 #include "client-lib/messages/ferry.h"
 
-#include "gpu-agent/shuttle.h"
+#include "client-lib/progress/retire.h"
+#include "client-lib/streams/courier.h"
+#include "client-lib/streams/streams.h"
+
+/* Stands for the device of bytes that a held stream has left in place. */
+#define BY_DAEMON (GPURDMA_HOST - 1)
 
 struct ferry_block {
     struct ferry_job *job;
@@ -12,6 +17,7 @@ struct dock {
     struct ferry *ferry;
     int device;
     struct gpu_shuttle *shuttle;
+    struct courier *courier; /* in its place, if BY_DAEMON */
     struct chore building;
     bool is_building;
     struct list waiting; /* jobs, for the shuttle or for a slot */
@@ -30,6 +36,7 @@ void ferry_free(struct ferry *ferry)
 {
     for (struct dock *dock; (dock = list_pop(&ferry->docks, struct dock, link));) {
         gpu_shuttle_free(dock->shuttle);
+        courier_free(dock->courier);
         free(dock);
     }
 }
@@ -62,17 +69,29 @@ static void fail_job(struct ferry_job *job)
     ferry_stop(job);
 }
 
+static bool is_built(const struct dock *dock)
+{
+    return dock->shuttle || dock->courier;
+}
+
+static void *slot_of(const struct dock *dock, unsigned slot)
+{
+    return dock->courier ? courier_slot(dock->courier, slot) : gpu_shuttle_slot(dock->shuttle, slot);
+}
+
 static void build(struct chore *chore)
 {
     struct dock *dock = container_of(chore, struct dock, building);
     struct ferry *ferry = dock->ferry;
     struct progress *progress = ferry->progress;
-    struct gpu_shuttle *shuttle = gpu_shuttle_new(dock->device);
+    struct courier *courier = dock->device == BY_DAEMON ? courier_new(progress_client(progress)) : NULL;
+    struct gpu_shuttle *shuttle = dock->device == BY_DAEMON ? NULL : gpu_shuttle_new(dock->device);
     progress_lock(progress);
     dock->shuttle = shuttle;
+    dock->courier = courier;
     dock->is_building = false;
     for (struct ferry_job *job; (job = list_pop(&dock->waiting, struct ferry_job, link));) {
-        job->failed = !shuttle;
+        job->failed = !is_built(dock);
         list_append(&ferry->jobs, &job->link);
     }
     ferry->chores--;
@@ -97,20 +116,22 @@ static struct dock *dock_of(struct ferry *ferry, int device)
 
 static bool has_slot(struct dock *dock)
 {
-    if (!dock->shuttle && !dock->is_building) {
+    if (!is_built(dock) && !dock->is_building) {
         dock->is_building = true;
         dock->ferry->chores++;
         progress_add_chore(dock->ferry->progress, &dock->building);
     }
-    return dock->shuttle && dock->count < SHUTTLE_SLOTS;
+    return is_built(dock) && dock->count < SHUTTLE_SLOTS;
 }
 
 static bool start_block(struct dock *dock, struct ferry_job *job, struct portion portion)
 {
     unsigned slot = (dock->first + dock->count) % SHUTTLE_SLOTS;
     if (job->to_payload)
-        memcpy(gpu_shuttle_slot(dock->shuttle, slot), job->shadow + job->started, portion.bytes);
-    if (!gpu_shuttle_start(dock->shuttle, slot, portion.address, portion.bytes, job->to_payload))
+        memcpy(slot_of(dock, slot), job->shadow + job->started, portion.bytes);
+    if (dock->courier)
+        courier_start(dock->courier, slot, portion.address, portion.bytes, job->to_payload);
+    else if (!gpu_shuttle_start(dock->shuttle, slot, portion.address, portion.bytes, job->to_payload))
         return false;
     dock->blocks[slot] = (struct ferry_block){job, portion.bytes};
     dock->count++;
@@ -133,6 +154,9 @@ static void advance(struct ferry *ferry, struct ferry_job *job)
 {
     struct portion portion = payload_at(job->payload, job->started);
     portion.bytes = MIN(MIN(portion.bytes, SHUTTLE_SLOT_BYTES), job->bytes - job->started);
+    if (streams_region_in_place(progress_client(ferry->progress),
+                                (struct gpurdma_range){portion.address, portion.bytes}))
+        portion.device = BY_DAEMON;
     /* Blocks must end in order, which only those of one GPU do by themselves. */
     if (job->started + portion.bytes > job->allowed ||
         (job->done < job->started && portion.device != job->device))
@@ -156,7 +180,8 @@ static void advance(struct ferry *ferry, struct ferry_job *job)
 
 static bool end_block(struct ferry *ferry, struct dock *dock)
 {
-    enum shuttle_state state = gpu_shuttle_check(dock->shuttle, dock->first, false);
+    enum shuttle_state state = dock->courier ? courier_check(dock->courier, dock->first)
+                                             : gpu_shuttle_check(dock->shuttle, dock->first, false);
     if (state == SHUTTLE_RUNNING)
         return false;
     struct ferry_block block = dock->blocks[dock->first];
@@ -164,7 +189,7 @@ static bool end_block(struct ferry *ferry, struct dock *dock)
     if (state == SHUTTLE_FAILED)
         fail_job(job);
     else if (!job->to_payload)
-        memcpy(job->shadow + job->done, gpu_shuttle_slot(dock->shuttle, dock->first), block.bytes);
+        memcpy(job->shadow + job->done, slot_of(dock, dock->first), block.bytes);
     job->done += block.bytes;
     dock->first = (dock->first + 1) % SHUTTLE_SLOTS;
     dock->count--;
@@ -179,7 +204,7 @@ static bool serve_dock(struct ferry *ferry, struct dock *dock)
     bool worked = false;
     while (dock->count && end_block(ferry, dock))
         worked = true;
-    for (struct ferry_job *job; dock->shuttle && dock->count < SHUTTLE_SLOTS &&
+    for (struct ferry_job *job; is_built(dock) && dock->count < SHUTTLE_SLOTS &&
                                 (job = list_pop(&dock->waiting, struct ferry_job, link));)
         advance(ferry, job);
     return worked;

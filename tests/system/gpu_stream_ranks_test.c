@@ -135,7 +135,8 @@ static void run_collectives(struct rank *rank)
     }
 }
 
-/* Closing rank 0's buffer would wait for rank 1's stream, which waits for the group. */
+/* Closing rank 0's buffer would wait for rank 1's stream, which waits for the group. Once rank 1 may close
+ * it, that waits for a stall, which the next call on the stream must not do. */
 static void release_what_a_held_rank_has_open(struct rank *rank)
 {
     struct buffer *open = buffer_new(rank->client, MEMORY_GPU_INTERIOR, 256 * KIB, 0);
@@ -145,22 +146,25 @@ static void release_what_a_held_rank_has_open(struct rank *rank)
     must(result_of(rank->client, request));
     if (rank->number != 0)
         must(gpurdma_barrier(rank->group, ON(rank->lane), &request));
+    if (rank->number == 1)
+        lane_stall(rank->lane);
     exchange(rank, (struct gpurdma_address){0}, (struct gpurdma_address[RANKS]){0});
     if (rank->number == 0) {
         buffer_release(open);
         must(gpurdma_barrier(rank->group, NULL, &request));
     }
     must(result_of(rank->client, request));
-    lane_finish(rank->lane);
+    if (rank->number == 1)
+        sleep_ms(50); /* only makes it likely that the closing has begun */
+    else
+        lane_finish(rank->lane);
 }
 
-/* Rank 1 cancels before its turn, and the others' streams are let go. */
+/* Rank 1, whose stream is stalled, cancels before its turn, and the others' streams are let go. */
 static void break_the_group(struct rank *rank)
 {
     struct lane *lane = rank->lane;
     gpurdma_request request;
-    if (rank->number == 1)
-        lane_stall(lane);
     must(gpurdma_allreduce(rank->group, rank->gpu, rank->gpu, 8, GPURDMA_FP32, GPURDMA_SUM, ON(lane),
                            &request));
     exchange(rank, (struct gpurdma_address){0}, (struct gpurdma_address[RANKS]){0});

@@ -248,6 +248,27 @@ static void run_without_wide_waits(struct child *parent, const void *socket)
     must_fail(EOPNOTSUPP, gpurdma_wait_signal(words->region, 0, 1, NULL, ON(lane), NULL));
 }
 
+/* The first VMM region of a context waits for the legacy stream, which waits for the held one. */
+static void register_beside_a_held_stream(struct child *parent, const void *socket)
+{
+    (void)parent;
+    gpurdma_client *client = client_open_socket(socket);
+    struct buffer *words = buffer_new(client, MEMORY_SHARED, 64, 0);
+    uint8_t *address;
+    struct gpu_memory *memory = gpu_memory_new(MEMORY_GPU_VMM, SIZE, &address);
+    gpurdma_region *region;
+    struct lane *lane = lane_new();
+    CUDA(cuStreamDestroy(lane->stream));
+    CUDA(cuStreamCreate(&lane->stream, CU_STREAM_DEFAULT));
+    gpurdma_request request = wait_for_ever(lane, words, NULL);
+    must(gpurdma_register(client, address, SIZE, 0, &region));
+    require(lane_is_held(lane));
+    must(gpurdma_cancel(client, request));
+    expect_let_go(lane, client, request, ECANCELED);
+    must(gpurdma_release(region));
+    gpu_memory_delete(memory);
+}
+
 struct swapper {
     struct lane *lane;
     struct buffer *from, *to;
@@ -316,6 +337,72 @@ static void faults_refusals_and_full_queues_of_cuda_hang_nothing(void)
                     WORDS("CUDA_DOUBLE_QUEUE_DEPTH=1", "CUDA_DOUBLE_FAIL=cuStreamWaitValue64=999@1")));
     child_finish(child_start(run_without_wide_waits, socket, strlen(socket) + 1,
                              WORDS("CUDA_DOUBLE_ATTRIBUTES=122=0")));
+    child_finish(child_start(register_beside_a_held_stream, socket, strlen(socket) + 1, NULL));
+}
+
+struct inbox {
+    gpurdma_client *client;
+    gpurdma_endpoint *endpoint;
+    struct gpurdma_address address;
+};
+
+static struct inbox inbox_open(gpurdma_client *client)
+{
+    struct inbox inbox = {.client = client};
+    must(gpurdma_endpoint_open(client, NULL, &inbox.endpoint));
+    must(gpurdma_endpoint_address(inbox.endpoint, &inbox.address));
+    return inbox;
+}
+
+static gpurdma_peer peer_in(const struct inbox *own, const struct inbox *other)
+{
+    gpurdma_peer peer;
+    must(gpurdma_peer_of(own->endpoint, &other->address, &peer));
+    return peer;
+}
+
+/* Whatever the message's protocol, all its GPU bytes are the agent's work. A bounce would leave it none. */
+static void large_message_buffers_are_not_bounced(void)
+{
+    enum { LARGE = 320 * 1024, PIECES = 80 };
+    static const size_t sizes[] = {8, 100000, LARGE};
+    struct daemon *daemon = local_daemon(NULL);
+    struct inbox near = inbox_open(client_open(daemon)), far = inbox_open(client_open(daemon));
+    struct buffer *gpu = buffer_new(near.client, MEMORY_GPU, LARGE + 8, 0),
+                  *host = buffer_new(far.client, MEMORY_SHARED, LARGE, FAR_SEED);
+    struct lane *lane = lane_new();
+    gpurdma_request request;
+    uint64_t moved = daemon_counter(daemon, "gpu_bytes");
+    for (size_t i = 0; i < ARRAY_SIZE(sizes); moved += sizes[i++]) {
+        lane_fill(lane, gpu->address, gpu->size, NEAR_SEED);
+        must(gpurdma_recv(near.endpoint, GPURDMA_ANY_PEER, 0, 0, gpu->address + 4, LARGE, ON(lane), NULL));
+        uint8_t *seen = lane_look(lane, gpu->address, gpu->size);
+        must(gpurdma_send(far.endpoint, peer_in(&far, &near), 0, host->address, sizes[i], NULL, &request));
+        must(result_of(far.client, request));
+        lane_finish(lane);
+        expect_pattern(seen + 4, sizes[i], FAR_SEED, 0);
+        expect_pattern(seen + 4 + sizes[i], LARGE + 4 - sizes[i], NEAR_SEED, 4 + sizes[i]);
+    }
+    assert_int_equal(daemon_counter(daemon, "gpu_bytes"), moved);
+
+    /* So many pieces are accepted in fragments, and one in a planned copy. */
+    for (size_t count = PIECES; count; count /= PIECES, moved += LARGE) {
+        struct gpurdma_range pieces[PIECES];
+        for (size_t i = 0; i < count; i++)
+            pieces[i] = (struct gpurdma_range){host->address + i * (LARGE / count), LARGE / count};
+        lane_fill(lane, gpu->address, LARGE, 100 + count);
+        must(gpurdma_send(near.endpoint, peer_in(&near, &far), 0, gpu->address, LARGE, ON(lane), NULL));
+        must(gpurdma_recvv(far.endpoint, GPURDMA_ANY_PEER, 0, 0, pieces, count, NULL, &request));
+        must(result_of(far.client, request));
+        lane_finish(lane);
+        buffer_expect_all(host, 100 + count);
+    }
+    assert_int_equal(daemon_counter(daemon, "gpu_bytes"), moved);
+    expect_no_failure(near.client);
+
+    must(gpurdma_recv(near.endpoint, GPURDMA_ANY_PEER, 0, 0, gpu->address, LARGE, ON(lane), &request));
+    buffer_release(gpu);
+    expect_let_go(lane, near.client, request, ECANCELED);
 }
 
 static void replay_on(const struct gpurdma_layout *dst, const struct gpurdma_layout *src,
@@ -474,6 +561,7 @@ int main(int argc, char **argv)
         CASE(a_stream_waits_for_a_signal_and_answers_it),
         CASE_IN(every_failure_lets_the_stream_go, ipc_there),
         CASE_IN(every_failure_lets_the_stream_go, staged_here),
+        CASE(large_message_buffers_are_not_bounced),
         CASE(streams_are_independent),
         CASE(faults_refusals_and_full_queues_of_cuda_hang_nothing),
         CASE_IN(a_graph_replays_its_copies, ipc_there),

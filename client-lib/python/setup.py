@@ -56,19 +56,46 @@ def libraries_of(files: list[Path]) -> dict[str, str]:
     return {name: path for name, path in re.findall(r"(\S+) => (/.*) \(0x", listing) if not OF_THE_SYSTEM.match(name)}
 
 
+def debian_packages(libraries: list[Path]) -> dict[Path, str]:
+    """dpkg may know a file under /lib or under /usr/lib."""
+    if not shutil.which("dpkg-query"):
+        return {}
+    paths = [spelling for library in libraries for spelling in {str(library), str(library).removeprefix("/usr")}]
+    listing = subprocess.run(["dpkg-query", "--search", *paths], capture_output=True, text=True).stdout
+    owners = re.findall(r"^([a-z0-9][a-z0-9.+-]+)\S*: (/.*)$", listing, re.MULTILINE)
+    return {Path(path).resolve(): package for package, path in owners}
+
+
+def carry_licence(library: Path, package: str | None, folder: Path) -> None:
+    """A copyright file refers to the common licences rather than quoting them."""
+    notice = Path(f"/usr/share/doc/{package}/copyright")
+    if not package or not notice.is_file():
+        print(f"warning: found no licence text for {library}; add it before you pass this wheel on")
+        return
+    shutil.copyfile(notice, folder / f"{package}.copyright")
+    for name in re.findall(rb"/usr/share/common-licenses/([\w.+-]*\w)", notice.read_bytes()):
+        if (text := Path("/usr/share/common-licenses", name.decode())).is_file():
+            shutil.copyfile(text, folder / text.name)
+
+
 def carry(build: Path, native: Path) -> None:
     parts = ["lib/libgpurdma.so.0", "bin/gpurdmad", "bin/gpurdmactl"]
     if (build / "bin/gpurdma-agent").exists():
         parts.append("bin/gpurdma-agent")
     else:
         print("warning: there is no CUDA Toolkit, so this wheel takes host memory only; set CUDA_HOME")
-    for folder in ("bin", "lib/verbs"):
+    for folder in ("bin", "lib/verbs", "licenses"):
         (native / folder).mkdir(parents=True, exist_ok=True)
     for part in parts:
         subprocess.run(["strip", "--strip-unneeded", "-o", native / part, build / part], check=True)
-    for name, path in libraries_of([build / part for part in parts]).items():
+    libraries = libraries_of([build / part for part in parts])
+    for name, path in libraries.items():
         folder = native / ("lib/verbs" if VERBS.match(name) else "lib")
         subprocess.run(["strip", "--strip-unneeded", "-o", folder / name, path], check=True)
+    files = [Path(path).resolve() for path in libraries.values()]
+    packages = debian_packages(files)
+    for file in files:
+        carry_licence(file, packages.get(file), native / "licenses")
 
 
 class BuildWithNative(build_py):

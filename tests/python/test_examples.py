@@ -1,8 +1,10 @@
+import multiprocessing
 import os
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -14,37 +16,55 @@ PROMPT = (
 )
 
 
-def start(*words, **environment):
-    command = [sys.executable, EXAMPLES / words[0], *words[1:]]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+# The examples' processes are forked from one that has spent the seconds that these imports take.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch", "torch._dynamo", "transformers.models.gpt2.modeling_gpt2"])
 
 
-def output_of(process):
-    try:
-        output = process.communicate(timeout=280)[0]
-    finally:
+def run_as_main(words, environment, output):
+    os.environ.update(environment)
+    os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT), 1)
+    sys.argv = [str(EXAMPLES / words[0]), *words[1:]]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+@pytest.fixture
+def start(tmp_path):
+    processes = []
+
+    def start(*words, **environment):
+        output = tmp_path / str(len(processes))
+        process = PROCESSES.Process(target=run_as_main, args=(words, environment, output))
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+            process.start()
+        processes.append(process)
+        return process, output
+
+    yield start
+    for process in processes:
         process.kill()
-    assert process.returncode == 0, output
-    return output
 
 
-def test_decoding_from_a_pulled_kv_cache_gives_the_same_tokens(daemons):
+def output_of(started):
+    process, output = started
+    process.join(280)
+    assert process.exitcode == 0, output.read_text()
+    return output.read_text()
+
+
+def test_decoding_from_a_pulled_kv_cache_gives_the_same_tokens(daemons, start):
     try:
         huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
     except OSError as problem:
         pytest.skip(f"distilbert/distilgpt2 cannot be downloaded: {type(problem).__name__}")
     prefill = start("kv_cache.py", "prefill", "--requests", "1", GPURDMA_SOCKET=daemons[0].socket)
-    try:
-        words = ("decode", daemons[0].address, PROMPT, "--check")
-        output = output_of(start("kv_cache.py", *words, GPURDMA_SOCKET=daemons[1].socket))
-        output_of(prefill)
-    finally:
-        prefill.kill()
+    words = ("decode", daemons[0].address, PROMPT, "--check")
+    output = output_of(start("kv_cache.py", *words, GPURDMA_SOCKET=daemons[1].socket))
+    output_of(prefill)
     assert re.search(r"pulled [34] pages of 6 layers, \d+ bytes, by .*tcp", output), output
     assert "one process generates the same 20 tokens" in output
 
 
-def test_no_worker_uses_mixed_weights():
+def test_no_worker_uses_mixed_weights(start):
     output = output_of(start("weight_sync.py", "12"))
     assert output.count("from 12 versions, 0 from mixed weights") == 3, output

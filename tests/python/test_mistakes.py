@@ -51,6 +51,12 @@ def test_each_mistake_says_which_it_is(near, far):
         (IndexError, "index -1 ", lambda: region[np.array([-1])]),
         (TypeError, "no option 'prority'", lambda: region.copy_from(six, prority="bulk")),
         (TypeError, "list is no array", lambda: region.copy_from([1.0])),
+        (TypeError, "Endpoint is no region", lambda: near.share([near.endpoint()], "r")),
+        (TypeError, "Endpoint is no region", lambda: region.wait_signal(0, 1, near.endpoint())),
+        (TypeError, "View is no region", lambda: near.share([region[0]])),
+        (TypeError, "Region is no client", lambda: gpurdma.Group(region, 0, 1)),
+        (TypeError, "integer", lambda: region.fetch_add(0.5, 1)),
+        (gpurdma.ArgumentError, "overlap", lambda: near.copy(six.ravel()[1:], six.ravel()[:-1])),
         (TypeError, "send a token", lambda: pickle.dumps(region)),
     ]
     for kind, words, mistake in mistakes:
@@ -73,6 +79,20 @@ def test_what_is_closed_says_so(near):
     for use in [other.info, near.endpoint, near.poll, lambda: endpoint.send(endpoint.address, b"")]:
         with pytest.raises(gpurdma.ClosedError):
             use()
+
+
+def test_a_tensor_whose_memory_has_gone_is_refused(near):
+    tensor, other = torch.zeros(4), near.alloc(4, "float32")
+    region = near.register(tensor)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.resize_(1 << 20)
+    tensor.share_memory_()
+    with pytest.raises(gpurdma.ArgumentError, match="resized or moved"):
+        region.copy_from(other)
+    shrunk = torch.zeros(4)
+    shrunk.untyped_storage().resize_(4)
+    with pytest.raises(gpurdma.ArgumentError, match="shrunk"):
+        other.copy_to(shrunk)
 
 
 def test_a_tensor_outlives_its_region_and_client_but_not_its_token(daemons, far):
@@ -120,7 +140,7 @@ def test_closing_ends_the_waits_of_other_threads(near):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_is_told_to_open_its_own_client(daemons, near):
     region = near.alloc(4, "int32")
-    token, request = region.share(), near.endpoint().recv(bytearray(1))
+    token, request, array = region.share(), near.endpoint().recv(bytearray(1)), region.numpy()
     if (child := os.fork()) == 0:
         try:
             for use in [region.share, region.numpy, near.endpoint, request.wait]:
@@ -128,6 +148,7 @@ def test_a_forked_child_is_told_to_open_its_own_client(daemons, near):
                     use()
             near.close()
             gpurdma.Client(daemons[0].socket).attach(token).copy_from(np.int32([1, 2, 3, 4])).wait()
+            assert array.tolist() == [1, 2, 3, 4]
             os._exit(0)
         finally:
             os._exit(1)

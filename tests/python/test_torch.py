@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import threading
 from datetime import timedelta
 from unittest import mock
@@ -25,10 +23,10 @@ def test_the_ranks_end_cleanly(run):
     assert run.returncode == 0, run.stdout
 
 
-def test_the_back_end_is_known_when_torch_came_first():
-    code = "import torch.distributed as d, gpurdma; d.init_process_group('gpurdma', None, None, 1, 0, d.HashStore())"
-    result = subprocess.run(["env", "GPURDMA_SOCKET=absent.sock", sys.executable, "-c", code], capture_output=True)
-    assert b"DistBackendError: gpurdma: " in result.stderr and b"absent.sock" in result.stderr, result.stderr
+def test_a_missing_daemon_is_a_back_end_error(monkeypatch):
+    monkeypatch.setenv("GPURDMA_SOCKET", "absent.sock")
+    with pytest.raises(torch.distributed.DistBackendError, match="gpurdma: .*absent.sock"):
+        torch.distributed.init_process_group("gpurdma", world_size=1, rank=0, store=torch.distributed.HashStore())
 
 
 def test_jobs_wait_for_their_stream_and_keep_their_order(near):

@@ -1,5 +1,6 @@
 """Installs as a user would, into fresh virtual environments outside the checkout."""
 
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -14,6 +15,9 @@ from gpurdma._native import PREFIX
 
 ROOT = Path(__file__).resolve().parents[2]
 OURS = ("GPURDMA_", "PYTHON", "LD_LIBRARY_PATH", "MAKE", "MFLAGS", "GIT_")
+# Only the installation from git fetches its own setuptools. To pip, this variable's 0 means "do not isolate".
+RECENT = any(int(each.version.split(".")[0]) > 70 for each in importlib.metadata.distributions(name="setuptools"))
+OWN_SETUPTOOLS = {"PIP_NO_BUILD_ISOLATION": "0"} if RECENT else {}
 GPU_COPY = """
 import gpurdma, pathlib, re, sys
 with gpurdma.Daemon() as daemon, gpurdma.Client() as client:
@@ -59,7 +63,8 @@ def check_the_agent(python, folder):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder, build = tmp_path_factory.mktemp("dist"), os.path.relpath(PREFIX, ROOT)
-    run("make", "wheel", f"BUILD={build}", f"WHEEL_PYTHON={sys.executable}", f"WHEEL_FOLDER={folder}", folder=ROOT)
+    words = (f"BUILD={build}", f"WHEEL_PYTHON={sys.executable}", f"WHEEL_FOLDER={folder}")
+    run("make", "wheel", *words, folder=ROOT, **OWN_SETUPTOOLS)
     (path,) = folder.iterdir()
     return path
 
@@ -73,7 +78,9 @@ def installed(request, tmp_path_factory):
     run("git", "init", "--bare", "repo", folder=folder)
     for words in (["add", "-A"], ["commit", "--no-gpg-sign", "-m", "The working tree"]):
         run(*git, f"--work-tree={ROOT}", *words, folder=ROOT)
-    return install(f"git+file://{folder}/repo#subdirectory=client-lib/python", folder, CFLAGS="-O0", NVCC=""), folder
+    return install(
+        f"git+file://{folder}/repo#subdirectory=client-lib/python", folder, CFLAGS="-O0 -pipe", NVCC=""
+    ), folder
 
 
 def test_what_the_wheel_holds(wheel):
@@ -83,6 +90,8 @@ def test_what_the_wheel_holds(wheel):
         assert b".debug_info" not in archive.read("gpurdma/native/bin/gpurdmad")
     assert {"gpurdma/py.typed", "gpurdma/native/lib/verbs/libibverbs.so.1"} <= set(names)
     assert not [name for name in names if re.search(r"/lib(c|cuda)\.so|lib/libibverbs", name)]
+    if Path("/usr/share/doc/libibverbs1/copyright").exists():
+        assert {f"gpurdma/native/licenses/{name}" for name in ("libibverbs1.copyright", "GPL-2")} <= set(names)
 
 
 def test_the_readme_example_and_the_commands_run(installed):
@@ -98,6 +107,6 @@ def test_the_carried_agent_copies(installed, cuda):
 
 def test_missing_build_packages_come_with_a_remedy(tmp_path):
     command = (sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT / "client-lib/python")
-    result = attempt(*command, folder=tmp_path, PKG_CONFIG_LIBDIR=str(tmp_path), PKG_CONFIG_PATH="")
+    result = attempt(*command, folder=tmp_path, PKG_CONFIG_LIBDIR=str(tmp_path), PKG_CONFIG_PATH="", **OWN_SETUPTOOLS)
     assert result.returncode and "without libibverbs" in result.stderr, result.stderr
     assert re.search("apt-get install .*libibverbs-dev", result.stderr)

@@ -8,12 +8,16 @@ import sys
 import warnings
 from datetime import timedelta
 
-import gpurdma  # isort: skip (before torch, which takes the import hook)
-import torch
-import torch.distributed as dist
-from torch.distributed import _functional_collectives as functional
-
 RANK = int(os.environ.get("RANK", 0))
+if RANK == 0:  # the back end must be known whichever is imported first
+    import gpurdma
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+from torch.distributed import _functional_collectives as functional  # noqa: E402
+
+import gpurdma  # noqa: E402
+
 OTHER = 1 - RANK
 
 

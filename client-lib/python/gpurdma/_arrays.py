@@ -82,6 +82,10 @@ class Array(NamedTuple):
         return span(self.shape, self.strides, self.dtype.itemsize)
 
 
+class _Tensor(NamedTuple):
+    tensor: Any
+
+
 class _DLTensor(ctypes.Structure):
     _fields_ = [
         ("data", ctypes.c_void_p),
@@ -154,7 +158,22 @@ def _from_torch(tensor: Any) -> Array:
     dtype = DType(str(tensor.dtype).removeprefix("torch."), tensor.element_size())
     strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
     device = tensor.device.index if tensor.is_cuda else HOST
-    return Array(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, device, True, tensor.detach())
+    array = Array(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, device, True, _Tensor(tensor.detach()))
+    if tensor.numel() and tensor.storage_offset() * dtype.itemsize + array.span > tensor.untyped_storage().nbytes():
+        raise _invalid("the tensor's storage has been shrunk or freed; pass a tensor that has its memory")
+    return array
+
+
+def has_moved(array: Array) -> bool:
+    """PyTorch frees a storage's memory on resize_() and share_memory_(), whoever refers to it."""
+    return isinstance(array.owner, _Tensor) and array.owner.tensor.data_ptr() != array.address
+
+
+def forbid_resizing(array: Array) -> None:
+    """PyTorch does so for a storage that NumPy has seen, and offers no way for a GPU's."""
+    if isinstance(array.owner, _Tensor) and array.device == HOST:
+        torch = sys.modules["torch"]
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(array.owner.tensor.untyped_storage()).numpy()
 
 
 def _from_numpy(array: Any, typed: bool) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import operator
 import os
 import shutil
 from pathlib import Path
@@ -66,6 +67,7 @@ lib = _load()
 libc = ctypes.CDLL(None)
 libc.free.argtypes = [ctypes.c_void_p]
 libc.free.restype = None
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def decode(text: bytes) -> str:
@@ -86,7 +88,7 @@ def check(status: int) -> int:
 
 def word(value: int, what: str, bits: int = 64) -> int:
     """ctypes would silently cut off what does not fit."""
-    if not 0 <= value < 1 << bits:
+    if not 0 <= operator.index(value) < 1 << bits:
         raise _error(errno.ERANGE, f"the {what} is {value}; it must be from 0 to 2**{bits} - 1")
     return int(value)
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import atexit
 import bisect
+import contextlib
 import ctypes
 import errno
+import operator
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _structs as c
-from ._arrays import Array, describe, span
+from ._arrays import Array, describe, forbid_resizing, span
 from ._native import check, decode, encode, lib, word
-from ._resource import Resource, Using, slices, using
+from ._resource import Resource, Using, free_once, slices, using
 from .endpoint import Endpoint
 from .errors import _error, _invalid
 from .layouts import _encode, _explain
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _LOOKUP_SLICE_MS = 250  # each asks the other node anew
+_start = operator.itemgetter(0)
 _open_clients: set[Client] = set()
 
 
@@ -42,7 +46,7 @@ class _Handle:
     """The C client, which owns the allocations, and so stays open while any tensor views one."""
 
     def __init__(self, pointer: int) -> None:
-        self._pid = os.getpid()
+        self.pointer, self._pid = pointer, os.getpid()
         weakref.finalize(self, _Handle._close, self._pid, pointer).atexit = False
 
     @staticmethod
@@ -50,9 +54,9 @@ class _Handle:
         if pid == os.getpid():
             lib.gpurdma_close(pointer)
 
-    def release(self, region: int) -> None:
+    def release(self, region: Iterator[int]) -> None:
         if self._pid == os.getpid():
-            lib.gpurdma_release(region)
+            free_once(lib.gpurdma_release, region)
 
 
 def _optional(text: str | None, what: str) -> bytes | None:
@@ -76,47 +80,41 @@ class Client(Resource):
         self._tracker = Tracker(self)
         self._names: set[str] = set()
         self._index_lock = threading.RLock()
-        self._starts: list[int] = []  # of _by_address, in order
-        self._by_address: list[Region] = []
+        self._by_address: list[tuple[int, Region]] = []
         _open_clients.add(self)
 
     def _free(self) -> None:
         self._tracker.end_all(lambda request: True)
-        for name in self._names:
-            lib.gpurdma_unpublish(self._pointer, name.encode())
-        del self._handle
-        _open_clients.discard(self)
-
-    def _leave_open_at_exit(self) -> None:
+        while self._names:
+            lib.gpurdma_unpublish(self._pointer, encode(self._names.pop(), "name"))
+        vars(self).pop("_handle", None)
         _open_clients.discard(self)
 
     def _adopt(self, pointer: int, array: Array, findable: bool = True) -> Region:
         region = Region(self, pointer, Form(array.shape, array.strides, array.dtype, array.typed), array.writable)
-        region._array = array
+        region._array, region._findable = array, findable
         if findable:
             with self._index_lock:
-                place = bisect.bisect(self._starts, array.address)
-                self._starts.insert(place, array.address)
-                self._by_address.insert(place, region)
+                bisect.insort(self._by_address, (array.address, region), key=_start)
         return region
 
     def _forget(self, region: Region) -> None:
-        if region._array is None:
+        if region._array is None or not region._findable:
             return
         with self._index_lock:
-            first = bisect.bisect_left(self._starts, region._array.address)
-            for place in range(first, bisect.bisect(self._starts, region._array.address)):
-                if self._by_address[place] is region:
-                    del self._starts[place], self._by_address[place]
-                    return
+            place = bisect.bisect_left(self._by_address, region._array.address, key=_start)
+            with contextlib.suppress(ValueError):
+                del self._by_address[self._by_address.index((region._array.address, region), place)]
 
     def _region_around(self, array: Array, temporaries: list[Resource]) -> tuple[Region, int]:
+        self._check()  # a fork may have left the lock taken
         with self._index_lock:
-            place = bisect.bisect(self._starts, array.address) - 1
-            if place >= 0:
-                region, offset = self._by_address[place], array.address - self._starts[place]
-                if offset + array.span <= region._size and not region.closed and region._writable >= array.writable:
-                    return region, offset
+            place = bisect.bisect(self._by_address, array.address, key=_start)
+            nearest = self._by_address[max(place - 1, 0) : place]
+        for start, region in nearest:
+            fits = start <= array.address and array.address + array.span <= start + region._size
+            if fits and region._writable >= array.writable and region._is_current():
+                return region, array.address - start
         (region,) = self._register([array if array.span else describe(bytearray(1))], 0, False)
         temporaries.append(region)
         return region, 0
@@ -131,7 +129,8 @@ class Client(Resource):
     # Regions
 
     def alloc(self, shape: int | Sequence[int], dtype: Any = None, device: Any = None) -> Region:
-        """Zeroed memory that takes the fastest way. `device` is a CUDA ordinal, "cuda:N", or None for the host."""
+        """Zeroed memory that takes the fastest way. `device` is a CUDA ordinal, "cuda:N", "cuda" for the framework's
+        current one, or None for the host."""
         form, ordinal = _form(shape, dtype), _ordinal(device)
         size = word(span(form.shape, form.strides, form.dtype.itemsize), "size")
         address, pointer = ctypes.c_void_p(), ctypes.c_void_p()
@@ -143,13 +142,18 @@ class Client(Resource):
         return region
 
     def register(self, array: Any, *, allow_staged: bool = True) -> Region:
-        """Takes a PyTorch, CuPy or NumPy array, or any buffer. The region spans its first byte to its last."""
+        """Takes a PyTorch, CuPy or NumPy array, or any buffer. The region spans its first byte to its last.
+        A CPU tensor can no longer be resized, as after its numpy()."""
         return self.register_all([array], allow_staged=allow_staged)[0]
 
     def register_all(self, arrays: Sequence[Any], *, allow_staged: bool = True) -> list[Region]:
         """All in one call to the daemon, or none."""
         flags = 0 if allow_staged else c.REGISTER_NO_STAGED
-        return self._register([describe(array) for array in arrays], flags, True)
+        described = [describe(array) for array in arrays]
+        regions = self._register(described, flags, True)
+        for array in described:
+            forbid_resizing(array)
+        return regions
 
     def register_file(self, file: Any, offset: int = 0, size: int = 0) -> Region:
         """Takes an open file or a descriptor, whose mode gives the access. A size of 0 is all up to its end."""
@@ -271,16 +275,17 @@ class Client(Resource):
         """Publishes a token or an endpoint, which others find as "HOST:PORT/name", or on this node as "name"."""
         if isinstance(value, Endpoint):
             with using(self, value):
-                check(lib.gpurdma_publish_endpoint(Submission(self).use(value), encode(name, "name")))
+                check(lib.gpurdma_publish_endpoint(Submission(self).use(value, "endpoint"), encode(name, "name")))
+                self._names.add(name)
         else:
             with using(self):
                 check(lib.gpurdma_publish_token(self._pointer, encode(name, "name"), encode(value, "token")))
-        self._names.add(name)
+                self._names.add(name)
 
     def unpublish(self, name: str) -> None:
         with using(self):
             check(lib.gpurdma_unpublish(self._pointer, encode(name, "name")))
-        self._names.discard(name)
+            self._names.discard(name)
 
     def _look_up(self, function: Callable[..., int], name: str, timeout: float | None, answer: Any) -> None:
         status = 0
@@ -307,6 +312,11 @@ def _ordinal(device: Any) -> int:
     kind, _, number = str(device).partition(":")
     if device is None or kind == "cpu":
         return c.HOST
-    if kind.isdigit() or (kind == "cuda" and (number or "0").isdigit()):
-        return word(int(kind if kind.isdigit() else number or 0), "device", 31)
+    if kind == "cuda" and not number:
+        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+        if torch and torch.cuda.is_initialized():
+            return int(torch.cuda.current_device())
+        return int(cupy.cuda.Device().id) if cupy else 0
+    if (digits := number if kind == "cuda" else str(device)).isdecimal():
+        return word(int(digits), "device", 31)
     raise _invalid(f"{device!r} is no device; give a CUDA ordinal, 'cuda:N', 'cpu' or None")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import errno
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from . import _structs as c
 from ._arrays import dense, finish_pending_work
 from ._native import check, lib, word
-from ._resource import Resource, slices, using
+from ._resource import Resource, free_once, require_kind, slices, using
 from .errors import _error, _invalid
 from .options import Options, Submission
 from .request import Request
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
     from .client import Client
 
 
-class Envelope(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Envelope:
     """A message that waits. `claim` is not 0 if only Endpoint.recv_claimed can take it."""
 
     peer: int
@@ -55,6 +57,7 @@ class Endpoint(Resource):
     _kind = "endpoint"
 
     def __init__(self, client: Client, unmatched_bytes: int) -> None:
+        require_kind(client, "client")
         opts = c.EndpointOpts(unmatched_bytes=word(unmatched_bytes, "unmatched_bytes"))
         pointer, address = ctypes.c_void_p(), c.Address()
         with using(client):
@@ -65,7 +68,7 @@ class Endpoint(Resource):
         self.address = bytes(address)
 
     def _free(self) -> None:
-        lib.gpurdma_endpoint_close(self._pointer)
+        free_once(lib.gpurdma_endpoint_close, self._unfreed)
 
     def peer(self, address: bytes) -> int:
         number = ctypes.c_uint64()
@@ -84,7 +87,12 @@ class Endpoint(Resource):
 
     def send(self, to: int | bytes, buffer: Any, tag: int = 0, **options: Unpack[Options]) -> Request:
         submission = Submission(self._client)
-        arguments = (submission.use(self), self._peer(to), word(tag, "tag"), *_ranges(submission, buffer, False))
+        arguments = (
+            submission.use(self, self._kind),
+            self._peer(to),
+            word(tag, "tag"),
+            *_ranges(submission, buffer, False),
+        )
         return submission.submit(options, lib.gpurdma_sendv, *arguments)
 
     def recv(
@@ -96,7 +104,7 @@ class Endpoint(Resource):
         **options: Unpack[Options],
     ) -> Request:
         submission = Submission(self._client)
-        arguments = (submission.use(self), self._peer(source), *_selector(tag, mask))
+        arguments = (submission.use(self, self._kind), self._peer(source), *_selector(tag, mask))
         return submission.submit(options, lib.gpurdma_recvv, *arguments, *_ranges(submission, buffer, True))
 
     def probe(
@@ -123,7 +131,11 @@ class Endpoint(Resource):
 
     def recv_claimed(self, envelope: Envelope, buffer: Any, **options: Unpack[Options]) -> Request:
         submission = Submission(self._client)
-        arguments = (submission.use(self), word(envelope.claim, "claim"), *_ranges(submission, buffer, True))
+        arguments = (
+            submission.use(self, self._kind),
+            word(envelope.claim, "claim"),
+            *_ranges(submission, buffer, True),
+        )
         return submission.submit(options, lib.gpurdma_recv_claimed, *arguments)
 
     def recv_bytes(

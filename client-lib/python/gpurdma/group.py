@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import _structs as c
 from ._arrays import Array, dense, dtype_of, integers
 from ._native import check, decode, encode, lib, word
-from ._resource import SLICE_MS, Resource, milliseconds, using
+from ._resource import SLICE_MS, Resource, free_once, milliseconds, require_kind, using
 from .endpoint import _address, _selector
-from .errors import Error, _invalid
+from .errors import ClosedError, _invalid
 from .options import Options, Submission, choose
 from .request import Request
 
@@ -35,7 +37,8 @@ _WITHIN = _numbered("automatic shared-buffer binomial slices", 0)
 _ACROSS = {"automatic": 0, **_numbered("latency bandwidth", 4)}
 
 
-class GroupInfo(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class GroupInfo:
     node: int
     nodes: int
     local_rank: int
@@ -45,8 +48,8 @@ class GroupInfo(NamedTuple):
     why: str
 
 
-def _interruptibly(call: Callable[[], object], on_interrupt: Callable[[], object]) -> None:
-    """Runs a call that waits for other ranks on a thread of its own, so that this one sees Ctrl-C."""
+def _interruptibly(client: Client, call: Callable[[], object], on_interrupt: Callable[[], object]) -> None:
+    """Runs a call that waits for other ranks on a thread of its own, so that this one sees Ctrl-C and a close."""
     errors: list[Exception] = []
 
     def run() -> None:
@@ -56,15 +59,21 @@ def _interruptibly(call: Callable[[], object], on_interrupt: Callable[[], object
             errors.append(error)
 
     thread = threading.Thread(target=run, name="gpurdma-join", daemon=True)
-    thread.start()
     try:
+        thread.start()
         while thread.is_alive():
+            client._check()
             thread.join(SLICE_MS / 1000)
     except BaseException:
         on_interrupt()
         raise
     if errors:
         raise errors[0]
+
+
+def _group_opts(join_timeout: float | None, timeout: float | None, mapping: bool) -> c.GroupOpts:
+    flags = 0 if mapping else c.GROUP_NO_MAPPING
+    return c.GroupOpts(join_timeout_ms=milliseconds(join_timeout), timeout_ms=milliseconds(timeout), flags=flags)
 
 
 def _count(array: Array) -> int:
@@ -91,8 +100,8 @@ class Group(Resource):
         timeout: float | None = None,
         mapping: bool = True,
     ) -> None:
-        opts = c.GroupOpts(join_timeout_ms=milliseconds(join_timeout), timeout_ms=milliseconds(timeout))
-        opts.flags = 0 if mapping else c.GROUP_NO_MAPPING
+        require_kind(client, "client")
+        opts = _group_opts(join_timeout, timeout, mapping)
         pointer, address = ctypes.c_void_p(), c.Address()
         place = (word(rank, "rank", 31), word(size, "size", 31))
         with using(client):
@@ -114,7 +123,7 @@ class Group(Resource):
             with using(self):
                 check(lib.gpurdma_group_connect(self._pointer, _address(rank_zero)))
 
-        _interruptibly(call, self.abort)
+        _interruptibly(self._client, call, self.abort)
 
     @classmethod
     def join(
@@ -126,43 +135,52 @@ class Group(Resource):
         *,
         join_timeout: float | None = None,
         timeout: float | None = None,
+        mapping: bool = True,
     ) -> Group:
         """Waits for all ranks. Without a rank and a size, it reads what torchrun, mpirun or Slurm has set.
 
-        Ctrl-C ends the wait, but the rank stays claimed, and the client cannot close, until `join_timeout`."""
-        opts = c.GroupOpts(join_timeout_ms=milliseconds(join_timeout), timeout_ms=milliseconds(timeout))
+        Ctrl-C or closing the client ends the wait, but the rank stays claimed until `join_timeout`."""
+        require_kind(client, "client")
+        opts = _group_opts(join_timeout, timeout, mapping)
         group, pointer = cls.__new__(cls), ctypes.c_void_p()
         text = None if name is None else encode(name, "name")
         if (rank is None) != (size is None):
             raise _invalid("give both a rank and a size, or neither")
 
+        abandoned = threading.Event()
+
         def call() -> None:
+            """Nothing can hurry it, so it keeps the C client open, and lets the Python one close."""
             last = (ctypes.byref(opts), ctypes.byref(pointer))
             with using(client):
-                if rank is None or size is None:
-                    check(lib.gpurdma_group_join_env(client._pointer, text, *last))
-                else:
-                    place = (word(rank, "rank", 31), word(size, "size", 31))
-                    check(lib.gpurdma_group_join(client._pointer, text, *place, *last))
-                group._adopt(client, pointer.value or 0)
+                handle = client._handle
+            if rank is None or size is None:
+                check(lib.gpurdma_group_join_env(handle.pointer, text, *last))
+            else:
+                place = (word(rank, "rank", 31), word(size, "size", 31))
+                check(lib.gpurdma_group_join(handle.pointer, text, *place, *last))
+            try:
+                with using(client):
+                    group._adopt(client, pointer.value or 0)
+            except ClosedError:
+                lib.gpurdma_group_close(pointer)
+                raise
+            if abandoned.is_set():
+                group.close()
 
-        _interruptibly(call, client._leave_open_at_exit)
+        _interruptibly(client, call, abandoned.set)
         return group
 
     def _interrupt(self) -> None:
         lib.gpurdma_group_abort(self._pointer)
 
     def _free(self) -> None:
-        lib.gpurdma_group_close(self._pointer)
+        free_once(lib.gpurdma_group_close, self._unfreed)
 
     def abort(self) -> None:
         """Breaks the group on every rank, at once."""
-        try:
-            with using(self):
-                self._interrupt()
-        except Error:
-            if self._inherited:
-                raise
+        with contextlib.suppress(ClosedError), using(self):
+            self._interrupt()
 
     def info(self) -> GroupInfo:
         info = c.GroupInfo()
@@ -190,7 +208,7 @@ class Group(Resource):
     def _start(self, function: Any, arrays: list[Array | None], options: Options, *arguments: Any) -> Request:
         submission = Submission(self._client)
         submission.arrays += [array for array in arrays if array]
-        return submission.submit(options, function, submission.use(self), *arguments)
+        return submission.submit(options, function, submission.use(self, self._kind), *arguments)
 
     def _run(
         self, function: Any, out: Any, source: Any, blocks: tuple[int, int], options: Options, *rest: int, op: str = ""

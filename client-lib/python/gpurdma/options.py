@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 from . import _structs as c
 from ._arrays import Array, finish_pending_work
 from ._native import word
-from ._resource import Resource, Using, milliseconds
+from ._resource import Resource, Using, milliseconds, require_kind
 from .errors import _invalid
 from .request import Request
 
@@ -90,6 +90,7 @@ class Submission:
     """Gathers what a call uses: resources to keep open, arrays to keep alive, and regions made for it alone."""
 
     def __init__(self, client: Client) -> None:
+        require_kind(client, "client")
         self.client = client
         self.resources: list[Resource] = [client]
         self.temporaries: list[Resource] = []
@@ -104,7 +105,8 @@ class Submission:
         for resource in self.temporaries:
             resource.close()
 
-    def use(self, resource: Resource) -> int:
+    def use(self, resource: Resource, kind: str = "region") -> int:
+        require_kind(resource, kind)
         resource._check()
         if resource._parent is not self.client:
             raise _invalid(f"the {resource._kind} belongs to another client; share it, and attach its token")
@@ -132,14 +134,14 @@ class Submission:
             opts.flags |= c.ON_STREAM
             self._on_stream = True
         elif name == "signal":
-            value.region._require_writable("signal's region")
             opts.signal = c.SIGNAL_ADD if value.add else c.SIGNAL_SET
             opts.signal_region = self.use(value.region)
+            value.region._require_writable("signal's region")
             opts.signal_offset = word(value.offset, "signal's offset")
             opts.signal_value = word(value.value, "signal's value")
         else:
             payload = bytes(memoryview(value.payload))
-            message = c.Message(endpoint=self.use(value.endpoint), to=value.endpoint._peer(value.to))
+            message = c.Message(endpoint=self.use(value.endpoint, "endpoint"), to=value.endpoint._peer(value.to))
             message.tag, message.buffer, message.bytes = word(value.tag, "tag"), payload, len(payload)
             self.keep(message)
             opts.message = ctypes.addressof(message)
@@ -170,7 +172,7 @@ class Submission:
         for request, opts in zip(requests, all_opts):
             opts.context, request._previous = request._key, value
         try:
-            with Using(resource for resource in self.resources if resource not in self.temporaries):
+            with Using(self.resources):
                 tracker.submit(requests, lambda ids: call(all_opts, ids))
         finally:
             if requests[0]._id:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _structs as c
 from ._native import check, lib
-from ._resource import Resource, Using
+from ._resource import Resource, Using, free_once
 from .errors import _invalid
 from .layouts import _encode
 from .options import Options, Submission
@@ -41,20 +41,21 @@ class Prepared(Resource):
             layouts, origin = _encode(submission, destinations, source)
             with Using(submission.resources):
                 check(lib.gpurdma_prepare(layouts, len(layouts), origin, ctypes.byref(pointer)))
+                self._client, self._count = client, len(layouts)
+                self._uses, self._arrays = submission.resources, submission.arrays
+                self._own_regions, submission.temporaries = submission.temporaries, []
                 super().__init__(pointer.value or 0, client)
-            self._own_regions, submission.temporaries = submission.temporaries, []
-        self._client, self._count = client, len(layouts)
-        self._uses, self._arrays = submission.resources, submission.arrays
 
     def _free(self) -> None:
-        lib.gpurdma_prepared_free(self._pointer)
+        free_once(lib.gpurdma_prepared_free, self._unfreed)
         for region in self._own_regions:
-            region.close()
+            region._close_now()
+        self._arrays = []
 
     def replay(self, each: Sequence[Options] | None = None, **options: Unpack[Options]) -> list[Request]:
         """Returns a request for each destination. `each` has options for one, such as its signal."""
         submission = Submission(self._client)
-        pointer = submission.use(self)
+        pointer = submission.use(self, self._kind)
         submission.resources += self._uses
         submission.arrays += self._arrays
         return submission.submit_all(

@@ -5,17 +5,19 @@ from __future__ import annotations
 import ctypes
 import errno
 import importlib
+import mmap
 import operator
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy
 
 from . import _structs as c
-from ._arrays import Array, DType, dense_strides, dtype_of, span
-from ._native import check, decode, encode, lib, word
-from ._resource import Resource, using
+from ._arrays import Array, DType, dense_strides, dtype_of, has_moved, span
+from ._native import check, decode, encode, lib, libc, word
+from ._resource import Resource, free_once, using
 from .errors import _error, _invalid
 from .layouts import View
 from .options import Options, Submission
@@ -55,7 +57,8 @@ class Token(str):
         return "<gpurdma.Token>"  # it gives access, so it stays out of logs
 
 
-class RegionInfo(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class RegionInfo:
     nbytes: int
     device: int | None
     ways: tuple[str, ...]
@@ -67,6 +70,8 @@ class _Exported:
     """What tensors on an allocation refer to. It is freed only after the last of them."""
 
     def __init__(self, address: int, size: int, device: int) -> None:
+        if device == c.HOST:  # else a forked child, such as a data loader's, would crash on the tensors
+            libc.madvise(address, size, mmap.MADV_DOFORK)
         interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
         setattr(self, "__array_interface__" if device == c.HOST else "__cuda_array_interface__", interface)
 
@@ -77,27 +82,38 @@ class Region(Resource, View):
     _kind = "region"
 
     def __init__(self, client: Client, pointer: int, form: Form, writable: bool) -> None:
-        Resource.__init__(self, pointer, client)
         View.__init__(self, self, 0, *form)
         self._client = client
         self._writable = writable
         self._size = span(form.shape, form.strides, form.dtype.itemsize)
         self._array: Array | None = None  # of this process's memory
+        self._findable = False  # by the address of an array inside it
         self._exported: _Exported | None = None  # of an allocation
         self._tokens: set[str] = set()
+        Resource.__init__(self, pointer, client)
+
+    def _check(self) -> None:
+        super()._check()
+        if (array := self._array) and has_moved(array):
+            raise _invalid("the region's tensor has been resized or moved; close the region, and register it again")
+
+    def _is_current(self) -> bool:
+        array = self._array
+        return not self._closed and array is not None and not has_moved(array)
 
     def _free(self) -> None:
         client, pointer = self._client, self._pointer
         client._forget(self)
         if self._exported is None:
-            lib.gpurdma_release(pointer)
+            free_once(lib.gpurdma_release, self._unfreed)
         else:
             for token in self._tokens:
                 lib.gpurdma_revoke(pointer, token.encode())
             client._tracker.end_all(lambda request: any(held is self for held in request._holds))
-            handle = client._handle
-            weakref.finalize(self._exported, lambda: handle.release(pointer)).atexit = False
-        self._array = self._exported = None
+            weakref.finalize(self._exported, client._handle.release, self._unfreed).atexit = False
+        self._array = None
+        self._unfreed = iter(())
+        self._exported = None
 
     def _require_writable(self, role: str) -> None:
         """The library cannot know that Python holds an array read-only."""
@@ -129,15 +145,16 @@ class Region(Resource, View):
         """Once it returns, nobody reads or writes through the token."""
         with using(self):
             check(lib.gpurdma_revoke(self._pointer, encode(token, "token")))
-        self._tokens.discard(token)
+            self._tokens.discard(token)
 
     def _memory(self, on_gpu: bool | None, remedy: str) -> tuple[_Exported, int]:
-        self._check()
-        if self._exported is None or self._array is None:
+        with using(self):
+            exported, array = self._exported, self._array
+        if exported is None or array is None:
             raise _invalid("only memory from Client.alloc can be viewed; use the array that you registered")
-        if on_gpu is not None and on_gpu != (self._array.device != c.HOST):
+        if on_gpu is not None and on_gpu != (array.device != c.HOST):
             raise _invalid(f"the region is {'not ' if on_gpu else ''}on a GPU; {remedy}")
-        return self._exported, self._array.device
+        return exported, array.device
 
     def numpy(self) -> Any:
         """The allocation as an array, without a copy. It stays valid after the region and the client are closed."""

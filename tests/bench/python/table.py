@@ -210,7 +210,7 @@ def measure_shape(pages, kibibytes, target, options):
         problems.append("too few pairs for a verdict")
     judged = options.pairs >= PAIRS and len({peer.setting.name for peer in peers}) == 2
     free = None if options.pinned else run_series([best(peers, TOTAL).setting] if peers else [], shape, False, options)
-    for index, (memory, goal) in enumerate([("shared memory", target), ("plain memory", 1)]):
+    for index, (memory, goal) in enumerate([("shared memory", target), ("plain NumPy array", 1)]):
         print_row(f"{name}, {memory}", ours[index], peers, TOTAL, mebibytes, goal, judged)
         if free:
             print_row("  unpinned", free[0][index], free[1], TOTAL, mebibytes)

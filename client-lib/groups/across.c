@@ -47,6 +47,8 @@ static void fold_arrivals(const struct trip *trip, struct span part)
     const gpurdma_group *group = trip->group;
     uint64_t slot_bytes = part.bytes * trip->partial_width;
     uint8_t *carry = trip->arrivals + group->node * slot_bytes;
+    const struct exchange *exchange = trip->exchange;
+    const uint8_t *own = (exchange->input ?: exchange->share) + part.offset * share_width(trip, group->node);
     struct reduction reduction;
     reduction_begin(&reduction, group, part.bytes);
     for (unsigned node = 0; node < group->node_count; node++) {
@@ -56,12 +58,12 @@ static void fold_arrivals(const struct trip *trip, struct span part)
             reduction_begin(&reduction, group, part.bytes);
             reduction_read(&reduction, carry, true);
         }
-        reduction_read(&reduction,
-                       node == group->node ? trip->exchange->share + part.offset * share_width(trip, node)
-                                           : trip->arrivals + node * slot_bytes,
+        reduction_read(&reduction, node == group->node ? own : trip->arrivals + node * slot_bytes,
                        holds_partials(trip, node));
     }
-    reduction_write(&reduction, trip->exchange->result + part.offset * trip->width, false);
+    if (exchange->output)
+        reduction_deliver(&reduction, exchange->output + part.offset * trip->width);
+    reduction_write(&reduction, exchange->result + part.offset * trip->width, false);
     lane_reduce(trip->lane, &reduction, group->run.on_gpu);
 }
 

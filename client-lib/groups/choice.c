@@ -6,8 +6,12 @@
 #define LATENCY_BOUND_BYTES (64 * KIB)
 /* Below this, one rank is done with all of it before the others could share it out. */
 #define SLICES_BYTES (32 * KIB)
-/* Staged chunks of this size stay in the cores' caches. */
+/* Staged chunks of this size stay in the cores' caches. Beside buffers that do not, half of it does better.
+ */
 #define CACHED_CHUNK_BYTES (256 * KIB)
+#define UNCACHED_INPUT_BYTES (16 * MIB)
+/* Other requests wait while a chunk is reduced. */
+#define DIRECT_CHUNK_BYTES MIB
 
 static uint64_t largest_input(const gpurdma_group *group, const struct signature *signature)
 {
@@ -42,7 +46,10 @@ uint64_t chunk_bytes(const gpurdma_group *group)
         return HOST_AREA_BYTES;
     if (group->run.on_gpu)
         return GPU_AREA_BYTES;
-    return group->run.direct ? HOST_AREA_BYTES : CACHED_CHUNK_BYTES;
+    if (group->run.direct)
+        return DIRECT_CHUNK_BYTES;
+    bool uncached = largest_input(group, &group->run.call->signature) >= UNCACHED_INPUT_BYTES;
+    return uncached ? CACHED_CHUNK_BYTES / 2 : CACHED_CHUNK_BYTES;
 }
 
 int gpurdma_group_force(gpurdma_group *group, const struct gpurdma_algorithm *algorithm)

@@ -20,7 +20,7 @@
 
 /* Each lane has these areas in each rank's scratch. */
 enum area { AREA_INPUT, AREA_PARTIAL, AREA_ARRIVALS, AREA_COUNT };
-#define HOST_AREA_BYTES (1 * MIB)
+#define HOST_AREA_BYTES (2 * MIB)
 #define GPU_AREA_BYTES (4 * MIB)
 
 enum topic { TOPIC_USER, TOPIC_DATA, TOPIC_INVITATION, TOPIC_NOTICE, TOPIC_FAREWELL, TOPIC_JOIN };

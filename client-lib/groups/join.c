@@ -249,8 +249,11 @@ static int join_by_name(gpurdma_group *group, const char *name)
     int status = gpurdma_lookup_endpoint(group->client, name,
                                          (int)MIN(group->join_timeout / MILLISECOND, INT32_MAX), &root);
     if (status == -ENOENT)
-        return fail(-ETIMEDOUT, "rank 0 did not join in time; see whether it runs on the node in the group's "
-                                "name, as this user and in this namespace, or allow more time");
+        return fail(-ETIMEDOUT,
+                    "rank 0 did not join in time, or the group has formed with another rank %d; see whether "
+                    "rank 0 runs on the node in the group's name, as this user and in this namespace, or "
+                    "allow more time",
+                    group->rank);
     if (status == -EHOSTUNREACH)
         return fail(status, "the node of rank 0 cannot be reached: %s", gpurdma_last_error());
     return status < 0 ? status : connect_group(group, &root, NULL, deadline);

@@ -64,7 +64,8 @@ void lane_reduce(struct lane *lane, const struct reduction *reduction, bool on_g
         return;
     struct step *step = add_step(lane, STEP_REDUCE, on_gpu);
     step->reduction = *reduction;
-    step->reduction.streaming &= !on_gpu && output_streams(lane);
+    if (on_gpu || !output_streams(lane))
+        step->reduction.streamed_outputs = 0;
 }
 
 uint64_t lane_tick(struct lane *lane)

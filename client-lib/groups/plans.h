@@ -42,8 +42,7 @@ static inline void reduction_begin(struct reduction *reduction, const gpurdma_gr
     reduction->ranks = (uint32_t)group->size;
     reduction->count = count;
     reduction->input_count = reduction->output_count = 0;
-    reduction->partial_inputs = reduction->partial_outputs = 0;
-    reduction->streaming = false;
+    reduction->partial_inputs = reduction->partial_outputs = reduction->streamed_outputs = 0;
 }
 
 static inline void reduction_read(struct reduction *reduction, const void *input, bool partial)
@@ -56,6 +55,13 @@ static inline void reduction_write(struct reduction *reduction, void *output, bo
 {
     reduction->partial_outputs |= (uint16_t)(partial << reduction->output_count);
     reduction->outputs[reduction->output_count++] = output;
+}
+
+/* Into a caller's output. */
+static inline void reduction_deliver(struct reduction *reduction, void *output)
+{
+    reduction->streamed_outputs |= (uint16_t)(1U << reduction->output_count);
+    reduction_write(reduction, output, false);
 }
 
 /* Part number `index` of count elements that are cut into `parts`. The last ones may be empty. */
@@ -95,6 +101,10 @@ struct exchange {
     /* This node's share: partials, unless it has only one rank. */
     const uint8_t *share;
     uint8_t *result;
+    /* Optional, for GPURDMA_ACROSS_BANDWIDTH: the caller's buffers, for the part that this node folds. It is
+     * read from the input instead of the share, and written to the output as well as the result. */
+    const uint8_t *input;
+    uint8_t *output;
 };
 
 static inline int captain_of(const gpurdma_group *group, unsigned node, uint64_t rotation)

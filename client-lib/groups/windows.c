@@ -91,7 +91,9 @@ static void deposit(gpurdma_group *group, const int *fds, size_t count)
     struct windows *windows = &group->windows;
     random_fill(&windows->window.secret, sizeof(windows->window.secret));
     windows->made.secret = windows->window.secret;
-    windows->made.deposited = deposit_make(group->client, &windows->made.secret, fds, count) == 0;
+    int status = deposit_make(group->client, &windows->made.secret, fds, count);
+    windows->made.deposited = status == 0;
+    windows->made.found_no_daemon = status == -ECONNRESET;
     if (!windows->made.deposited)
         note_error(&windows->failure);
 }
@@ -186,6 +188,8 @@ static bool find_place(gpurdma_group *group, const void *buffer, uint64_t bytes,
         return true;
     for (unsigned slot = SCRATCH_WINDOW + 1; slot < WINDOWS_MAX; slot++) {
         struct opening *opening = &group->windows.openings[slot];
+        if (unlikely(opening->found_no_daemon) && opening->used != group->sequence)
+            window_retire(group, slot);
         if (opening->region && holds(opening->address, opening->size, buffer, bytes)) {
             opening->used = group->sequence;
             *place = (struct place){opening->id, slot, (uintptr_t)buffer - opening->origin};

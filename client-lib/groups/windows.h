@@ -13,6 +13,7 @@ struct opening {
     uint64_t used;
     struct secret secret;
     bool deposited;
+    bool found_no_daemon; /* so a later collective tries again */
 };
 
 struct windows {

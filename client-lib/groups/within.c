@@ -68,10 +68,33 @@ static uint8_t *result_of(const struct chunk *chunk)
     return area_of(chunk->lane, chunk->captain, chunk->alone ? AREA_ARRIVALS : AREA_INPUT);
 }
 
+static struct exchange exchange_of(const struct chunk *chunk, const uint8_t *share, uint8_t *result)
+{
+    return (struct exchange){chunk->count, chunk->rotation, chunk->root, share, .result = result};
+}
+
 static void exchange(const struct chunk *chunk, const uint8_t *share, uint8_t *result)
 {
-    exchange_across(chunk->lane,
-                    &(struct exchange){chunk->count, chunk->rotation, chunk->root, share, result});
+    struct exchange whole = exchange_of(chunk, share, result);
+    exchange_across(chunk->lane, &whole);
+}
+
+/* The part that a reduction reads and writes in this rank's own buffers, if it can reach them. */
+static struct span kept_of(const struct chunk *chunk, struct span part)
+{
+    return own_buffers_in_reach(chunk->run) ? part : (struct span){0};
+}
+
+static void stage_all_but(const struct chunk *chunk, uint8_t *area, struct span kept)
+{
+    stage_input(chunk, area, 0, kept.offset);
+    stage_input(chunk, area, kept.offset + kept.bytes, chunk->count - kept.offset - kept.bytes);
+}
+
+static void deliver_all_but(const struct chunk *chunk, const uint8_t *result, struct span kept)
+{
+    deliver(chunk, result, 0, kept.offset);
+    deliver(chunk, result, kept.offset + kept.bytes, chunk->count - kept.offset - kept.bytes);
 }
 
 /* The captain has the node's share. */
@@ -91,10 +114,18 @@ static void finish_from_captain(const struct chunk *chunk)
 static void plan_only_rank_of_node(const struct chunk *chunk)
 {
     uint8_t *area = area_of(chunk->lane, 0, AREA_INPUT);
+    struct exchange whole = exchange_of(chunk, chunk->run->direct ? own_input(chunk) : area, area);
+    struct span kept = {0};
+    if (chunk->run->across == GPURDMA_ACROSS_BANDWIDTH)
+        kept = kept_of(chunk, part_of(chunk->count, chunk->group->node_count, chunk->group->node));
+    if (kept.bytes > 0) {
+        whole.input = own_input(chunk);
+        whole.output = wants_result(chunk, 0) ? own_output(chunk) : NULL;
+    }
     if (!chunk->run->direct)
-        stage_input(chunk, area, 0, chunk->count);
-    exchange(chunk, chunk->run->direct ? own_input(chunk) : area, area);
-    deliver(chunk, area, 0, chunk->count);
+        stage_all_but(chunk, area, kept);
+    exchange_across(chunk->lane, &whole);
+    deliver_all_but(chunk, area, kept);
 }
 
 static void plan_shared_buffer(const struct chunk *chunk)
@@ -153,10 +184,7 @@ static struct span begin_slice(const struct chunk *chunk, struct reduction *redu
     unsigned mates = chunk->group->mate_count;
     struct span slice = part_of(chunk->count, mates, chunk->me);
     if (!chunk->run->direct) {
-        uint8_t *area = area_of(chunk->lane, chunk->me, AREA_INPUT);
-        uint64_t rest = slice.offset + (own_buffers_in_reach(chunk->run) ? slice.bytes : 0);
-        stage_input(chunk, area, 0, slice.offset);
-        stage_input(chunk, area, rest, chunk->count - rest);
+        stage_all_but(chunk, area_of(chunk->lane, chunk->me, AREA_INPUT), kept_of(chunk, slice));
         lane_barrier(chunk->lane);
     }
     reduction_begin(reduction, chunk->group, slice.bytes);
@@ -185,27 +213,27 @@ static void plan_slices_direct(const struct chunk *chunk)
     uint64_t at = chunk->output_at + begin_slice(chunk, &reduction).offset * chunk->width;
     for (unsigned local = 0; local < chunk->group->mate_count; local++)
         if (wants_result(chunk, local))
-            reduction_write(&reduction, chunk->run->outputs[local] + at, false);
-    reduction.streaming = true;
+            reduction_deliver(&reduction, chunk->run->outputs[local] + at);
     lane_reduce(chunk->lane, &reduction, chunk->run->on_gpu);
 }
 
+/* A result replaces the staged inputs that it came from, so each line travels to one core and back. */
 static void plan_slices_staged(const struct chunk *chunk)
 {
-    unsigned mates = chunk->group->mate_count;
     struct reduction reduction;
-    struct span slice = begin_slice(chunk, &reduction);
-    reduction_write(&reduction, area_of(chunk->lane, chunk->me, AREA_ARRIVALS) + slice.offset * chunk->width,
-                    false);
-    lane_reduce(chunk->lane, &reduction, chunk->run->on_gpu);
-    uint64_t reduced = lane_tick(chunk->lane);
-    lane_post(chunk->lane, reduced);
-    for (unsigned turn = 0; turn < mates; turn++) {
-        unsigned local = (chunk->me + turn) % mates;
-        slice = part_of(chunk->count, mates, local);
-        lane_wait(chunk->lane, reduced, 1U << local);
-        deliver(chunk, area_of(chunk->lane, local, AREA_ARRIVALS), slice.offset, slice.bytes);
+    struct span slice = begin_slice(chunk, &reduction), kept = kept_of(chunk, slice);
+    uint64_t at = slice.offset * chunk->width;
+    for (unsigned local = 0; local < chunk->group->mate_count; local++) {
+        if (!wants_result(chunk, local))
+            continue;
+        if (local == chunk->me && kept.bytes > 0)
+            reduction_deliver(&reduction, own_output(chunk) + at);
+        else
+            reduction_write(&reduction, area_of(chunk->lane, local, AREA_INPUT) + at, false);
     }
+    lane_reduce(chunk->lane, &reduction, chunk->run->on_gpu);
+    lane_barrier(chunk->lane);
+    deliver_all_but(chunk, area_of(chunk->lane, chunk->me, AREA_INPUT), kept);
 }
 
 static struct chunk chunk_begin(gpurdma_group *group, struct lane *lane)

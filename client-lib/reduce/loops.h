@@ -31,6 +31,7 @@ typedef VECTOR_OF(int64_t, LANES(int64_t)) i64;
 typedef VECTOR_OF(uint64_t, LANES(uint64_t)) u64;
 typedef VECTOR_OF(uint16_t, LANES(float)) halves;
 
+#define PREFETCH_BYTES 1024U
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define EACH_VECTOR(v) _Pragma("GCC unroll 8") for (size_t v = 0; v < VECTORS; v++)
 #define SELECT(bits, mask, yes, no) (((bits)(mask) & (bits)(yes)) | (~(bits)(mask) & (bits)(no)))
@@ -57,6 +58,14 @@ FLOAT_OPERATIONS(f32, u32, 0x7fc00000U)
 #define STREAM PLAIN_STORE
 #endif
 
+/* A core's own prefetcher stops at each page's end, and is late for stores. Nothing beyond the end is
+ * fetched, since another core may be writing there. */
+INLINE void prefetch_step(const char *step, size_t bytes, bool has_more)
+{
+    for (size_t at = 0; has_more && at < bytes; at += STREAM_ALIGNMENT)
+        __builtin_prefetch(step + PREFETCH_BYTES + at);
+}
+
 /* Memory holds vectors of `stored`, and registers vectors of `type`. All inputs of a step are read before an
  * output is written, so they may be the same memory. */
 #define WIDENING_FOLD(name, stored, widen, type, combined, finished, stream)                                 \
@@ -66,10 +75,13 @@ FLOAT_OPERATIONS(f32, u32, 0x7fc00000U)
         for (size_t at = from_byte; at < to_byte; at += VECTORS * sizeof(stored)) {                          \
             type all[VECTORS], a, b;                                                                         \
             stored next, results[VECTORS];                                                                   \
+            bool has_more = VECTORS > 1 && at + PREFETCH_BYTES < to_byte;                                    \
             const char *input = (const char *)fold.inputs[0] + at;                                           \
+            prefetch_step(input, sizeof(results), has_more);                                                 \
             EACH_VECTOR(v) memcpy(&next, input + v * sizeof(next), sizeof(next)), all[v] = widen(next);      \
             for (unsigned i = 1; i < fold.input_count; i++) {                                                \
                 input = (const char *)fold.inputs[i] + at;                                                   \
+                prefetch_step(input, sizeof(results), has_more);                                             \
                 EACH_VECTOR(v)                                                                               \
                 memcpy(&next, input + v * sizeof(next), sizeof(next)), a = all[v], b = widen(next),          \
                                                                        all[v] = (type)(combined);            \
@@ -77,6 +89,7 @@ FLOAT_OPERATIONS(f32, u32, 0x7fc00000U)
             EACH_VECTOR(v) a = all[v], results[v] = (stored)(finished);                                      \
             for (unsigned i = 0; i < fold.output_count; i++) {                                               \
                 char *output = (char *)fold.outputs[i] + at;                                                 \
+                prefetch_step(output, sizeof(results), has_more && !(fold.streamed >> i & 1));               \
                 if (fold.streamed >> i & 1)                                                                  \
                     EACH_VECTOR(v) stream(output + v * sizeof(next), results[v]);                            \
                 else                                                                                         \

@@ -54,6 +54,8 @@ static const struct variant *const variants[REDUCE_VARIANT_COUNT] = {
 };
 
 static enum reduce_variant best_variant;
+/* On these cores streaming stores are slow, and a second output does better through the cache. */
+static bool streams_one_output;
 
 __attribute__((constructor)) static void find_best_variant(void)
 {
@@ -62,6 +64,7 @@ __attribute__((constructor)) static void find_best_variant(void)
     __builtin_cpu_init();
     if (!__builtin_cpu_supports("avx2") || !__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & bit_F16C))
         return;
+    streams_one_output = __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake");
     bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     best_variant = wide ? REDUCE_AVX512 : REDUCE_AVX2;
@@ -95,7 +98,9 @@ static inline void run_fold(const struct variant *loops, unsigned type, unsigned
         head = 0;
     size_t tail = bytes - (bytes - head) % FOLD_STEP_BYTES;
     if (fold->streamed)
-        fold->streamed = aligned_outputs(fold, head);
+        fold->streamed &= aligned_outputs(fold, head);
+    if (streams_one_output)
+        fold->streamed &= -fold->streamed;
     if (head)
         scalar(fold, 0, head);
     loops->folds[type][op](fold, head, tail);
@@ -177,10 +182,13 @@ static void write_block(const struct blocks *blocks, const void *block, unsigned
 {
     const struct reduction *reduction = blocks->reduction;
     void *outputs[REDUCE_OUTPUTS_MAX];
-    struct fold copy = {&block, outputs, 1, 0, reduction->streaming, 0};
-    for (unsigned i = 0; i < reduction->output_count; i++)
-        if (chosen >> i & 1)
-            outputs[copy.output_count++] = (char *)reduction->outputs[i] + blocks->first * element_bytes;
+    struct fold copy = {&block, outputs, 1, 0, 0, 0};
+    for (unsigned i = 0; i < reduction->output_count; i++) {
+        if (!(chosen >> i & 1))
+            continue;
+        copy.streamed |= (reduction->streamed_outputs >> i & 1U) << copy.output_count;
+        outputs[copy.output_count++] = (char *)reduction->outputs[i] + blocks->first * element_bytes;
+    }
     if (copy.output_count)
         run_fold(blocks->loops, element_bytes < sizeof(uint32_t) ? REDUCE_UINT8 : REDUCE_UINT32, REDUCE_SUM,
                  &copy, blocks->count * element_bytes);
@@ -246,8 +254,8 @@ static void reduce(const struct variant *loops, const struct reduction *reductio
         reduce_in_blocks(loops, reduction);
         return;
     }
-    struct fold fold = {reduction->inputs,       reduction->outputs,   reduction->input_count,
-                        reduction->output_count, reduction->streaming, reduction->ranks};
+    struct fold fold = {reduction->inputs,       reduction->outputs,          reduction->input_count,
+                        reduction->output_count, reduction->streamed_outputs, reduction->ranks};
     run_fold(loops, type, op, &fold, reduction->count * reduce_type_bytes(type));
 }
 
@@ -260,7 +268,7 @@ void reduce_with_variant(enum reduce_variant variant, const struct reduction *re
     reduce(variants[variant], reduction);
     if (unlikely(is_unusual))
         set_float_mode(mode);
-    if (reduction->streaming)
+    if (reduction->streamed_outputs)
         fence_streaming_stores();
 }
 

@@ -218,9 +218,17 @@ static const char *mpi_problem(void)
     return present ? NULL : "no Open MPI; install openmpi-bin and libopenmpi-dev";
 }
 
+/* Its default for large counts allocates a whole buffer in each call, and its segmented ring does not. */
+static const char *const *mpi_tuning(unsigned setting)
+{
+    static const char *const ring[] = {"OMPI_MCA_coll_tuned_use_dynamic_rules=1",
+                                       "OMPI_MCA_coll_tuned_allreduce_algorithm=segmented_ring",
+                                       "OMPI_MCA_coll_tuned_allreduce_algorithm_segmentsize=1048576", NULL};
+    return setting ? ring : NULL;
+}
+
 static double measure_mpi(const struct series *series, unsigned setting)
 {
-    (void)setting;
     const struct team *team = series->rig;
     move_to_node(&(struct series){.pinned = false}, 0);
     struct output output = run_program(
@@ -231,7 +239,7 @@ static double measure_mpi(const struct series *series, unsigned setting)
               "--mca", "btl_tcp_if_include", "lo", beside_program("mpi_timer"),
               scoped_text("%lu", team->work.bytes / sizeof(float)),
               scoped_text("%ld", series->rehearsal ? 1 : team->work.peer_rounds)),
-        NULL);
+        mpi_tuning(setting));
     move_to_node(series, 0);
     double nanoseconds = strtod(output.out, NULL);
     if (output.status != 0 || nanoseconds <= 0)
@@ -239,7 +247,8 @@ static double measure_mpi(const struct series *series, unsigned setting)
     return figure(team, nanoseconds);
 }
 
-static const struct peer open_mpi = {.name = "Open MPI", .problem = mpi_problem, .measure = measure_mpi};
+static const struct peer open_mpi = {
+    .name = "Open MPI", .settings = 2, .problem = mpi_problem, .measure = measure_mpi};
 static const struct peer by_host = {.name = "by the host", .measure = measure_by_host};
 
 #define WORK(bytes, memory, two_daemons, rounds, peer_rounds)                                                \
@@ -249,15 +258,15 @@ static const struct work on_gpu = {64 * MIB, MEMORY_GPU, 4, false, 50, 10};
 
 static const struct row rows[] = {
     {"allreduce 4 MiB, shared", MIB_PER_SECOND, ON_HOST, 3, &open_mpi,
-     WORK(4 * MIB, MEMORY_SHARED, false, 1000, 200)},
+     WORK(4 * MIB, MEMORY_SHARED, false, 500, 100)},
     {"allreduce 64 MiB, shared", MIB_PER_SECOND, ON_HOST, 6, &open_mpi,
-     WORK(64 * MIB, MEMORY_SHARED, false, 30, 5)},
+     WORK(64 * MIB, MEMORY_SHARED, false, 20, 4)},
     {"allreduce 4 MiB, malloc", MIB_PER_SECOND, ON_HOST, 1.8, &open_mpi,
-     WORK(4 * MIB, MEMORY_MALLOC, false, 500, 200)},
+     WORK(4 * MIB, MEMORY_MALLOC, false, 250, 100)},
     {"allreduce 64 MiB, malloc", MIB_PER_SECOND, ON_HOST, 4, &open_mpi,
-     WORK(64 * MIB, MEMORY_MALLOC, false, 20, 5)},
+     WORK(64 * MIB, MEMORY_MALLOC, false, 12, 4)},
     {"allreduce 8 bytes", NANOSECONDS, ON_HOST, 1.5, &open_mpi,
-     WORK(8, MEMORY_MALLOC, false, 500000, 500000)},
+     WORK(8, MEMORY_MALLOC, false, 300000, 300000)},
     {"allreduce 64 MiB, two daemons, shared", MIB_PER_SECOND, ON_HOST, 2, &open_mpi,
      WORK(64 * MIB, MEMORY_SHARED, true, 8, 4)},
     {"allreduce 64 MiB, two daemons, malloc", MIB_PER_SECOND, ON_HOST, 2, &open_mpi,

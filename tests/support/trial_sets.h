@@ -8,7 +8,7 @@ struct placement {
 };
 
 #define SMALL_ROOM (192 * KIB)
-#define LARGE_ROOM (7 * MIB)
+#define LARGE_ROOM (8 * MIB + 64 * KIB)
 
 #define CASE_PLACED(function, ranks, daemons)                                                                \
     CASE_WITH(#function "/" #ranks "_on_" #daemons, function, (&(const struct placement){ranks, daemons}))

@@ -1,4 +1,6 @@
 /* Collectives on host memory give what a plain reference gives. */
+#include <sys/mman.h>
+
 #include "tests/support/support.h"
 #include "tests/support/trial_sets.h"
 
@@ -40,6 +42,7 @@ static void try_wide(const struct gpurdma_group_opts *opts, int nodes)
 {
     struct ranks *ranks = ranks_new(18, daemons, 1, SMALL_ROOM, opts);
     require(group_info(ranks->each[17].group).nodes == nodes);
+    trial_run(ranks, (struct trial){.count = 9000, .holding = HELD_MALLOC});
     for (enum trial_kind kind = 0; kind < TRY_KINDS; kind++)
         trial_run(ranks,
                   (struct trial){kind, GPURDMA_FP16, GPURDMA_AVERAGE, .count = 700, .root = 17,
@@ -98,6 +101,40 @@ static void a_barrier_waits_for_the_last_rank(const void *placement)
         must(rank->completion.status);
 }
 
+static bool has_been_touched(void *address)
+{
+    unsigned char resident;
+    must_sys(mincore(address, 1, &resident));
+    return resident & 1;
+}
+
+/* One node calls late, so no exchange can end before. Fresh pages tell how far the other has got meanwhile.
+ */
+static void later_chunks_are_reduced_while_the_first_is_exchanged(void)
+{
+    const size_t size = 12 * MIB;
+    struct ranks *ranks = placed(&(struct placement){3, 2}, SMALL_ROOM);
+    uint8_t *memory = mmap(NULL, 3 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(memory != MAP_FAILED);
+    madvise(memory, 3 * size, MADV_NOHUGEPAGE);
+    static const int order[] = {0, 2, 1};
+    for (size_t i = 0; i < ARRAY_SIZE(order); i++) {
+        struct rank *rank = &ranks->each[order[i]];
+        uint8_t *own = memory + i * size;
+        if (order[i] == 1) {
+            wait_until(has_been_touched(memory + 3 * MIB) && has_been_touched(memory + size + 3 * MIB));
+            require(!has_been_touched(memory + size - MIB));
+        }
+        own[0] = 1;
+        must(
+            gpurdma_allreduce(rank->group, own, own, size, GPURDMA_UINT8, GPURDMA_SUM, NULL, &rank->request));
+    }
+    ranks_await(ranks);
+    for (size_t i = 0; i < ARRAY_SIZE(order); i++)
+        require(ranks->each[i].completion.status == 0 && memory[i * size] == 3);
+    munmap(memory, 3 * size);
+}
+
 static struct gpurdma_algorithm algorithm_for(gpurdma_group *group, size_t count)
 {
     struct gpurdma_algorithm algorithm = {.size = sizeof(algorithm)};
@@ -144,6 +181,21 @@ static void mappings_last_until_the_owner_releases(void)
     ranks->each[1].buffers[HELD_SHARED][true] = NULL;
     wait_until(mappings_of_size(size) == 2);
     trial_run(ranks, (struct trial){.count = 30000, .in_place = true});
+}
+
+static void a_buffer_first_used_without_a_daemon_is_mapped_later(void)
+{
+    size_t size = 43 * (size_t)getpagesize();
+    struct daemon *own[] = {daemon_start(NULL)};
+    struct ranks *ranks = ranks_new(2, own, 1, size, NULL);
+    struct trial trial = {.count = 30000, .in_place = true};
+    for (int rank = 0; rank < ranks->count; rank++)
+        rank_buffer(ranks, rank, HELD_SHARED, true);
+    daemon_kill(own[0]);
+    trial_run(ranks, trial);
+    require(mappings_of_size(size) == 2);
+    daemon_start_again(own[0]);
+    wait_until((trial_run(ranks, trial), mappings_of_size(size) == 4));
 }
 
 static void more_buffers_than_windows_are_served(void)
@@ -201,8 +253,10 @@ int main(int argc, char **argv)
         CASE(ranks_that_map_nothing_are_nodes_of_their_own),
         CASE_PLACED(outstanding_ones_run_in_order, 3, 2),
         CASE_PLACED(a_barrier_waits_for_the_last_rank, 5, 3),
+        CASE(later_chunks_are_reduced_while_the_first_is_exchanged),
         CASE(the_algorithm_follows_the_size_unless_forced),
         CASE(mappings_last_until_the_owner_releases),
+        CASE(a_buffer_first_used_without_a_daemon_is_mapped_later),
         CASE(more_buffers_than_windows_are_served),
         CASE(bad_arguments_are_refused_and_harm_nothing),
     };

@@ -68,6 +68,16 @@ static void sum_and_check(gpurdma_client *client, gpurdma_group *group, const st
         require(values[i] == i * member->size * (member->size + 1) / 2);
 }
 
+static void sum_by_each_algorithm(gpurdma_client *client, gpurdma_group *group, const struct member *member,
+                                  const struct buffer *buffer)
+{
+    for (unsigned within = GPURDMA_AUTOMATIC; within <= GPURDMA_WITHIN_SLICES; within++) {
+        must(gpurdma_group_force(
+            group, &(struct gpurdma_algorithm){sizeof(struct gpurdma_algorithm), .within = within}));
+        sum_and_check(client, group, member, buffer);
+    }
+}
+
 /* Each buffer is freed while the group lives, so that the next may come at the same address. */
 static void reduce_in_each_kind(struct child *parent, const void *argument)
 {
@@ -81,25 +91,21 @@ static void reduce_in_each_kind(struct child *parent, const void *argument)
         if (kinds[i] == MEMORY_MANAGED)
             child_tell(parent, *group_info(group).why != '\0');
         struct buffer *buffer = buffer_new(client, kinds[i], COUNT * sizeof(int32_t), 0);
-        for (unsigned within = GPURDMA_AUTOMATIC; within <= GPURDMA_WITHIN_SLICES; within++) {
-            must(gpurdma_group_force(
-                group, &(struct gpurdma_algorithm){sizeof(struct gpurdma_algorithm), .within = within}));
-            sum_and_check(client, group, member, buffer);
-        }
+        sum_by_each_algorithm(client, group, member, buffer);
         buffer_free(buffer);
     }
     gpurdma_group_close(group);
 }
 
 /* Returns whether the last rank, which alone has the environment, said that it takes a slower way. */
-static bool run_processes(const char *const *environment)
+static bool run_processes(void (*rank_main)(struct child *, const void *), const char *const *environment)
 {
     need_gpu();
     struct child *children[3];
     struct member member = {.size = ARRAY_SIZE(children)};
     snprintf(member.socket, sizeof(member.socket), "%s", daemons[0]->socket);
     for (; member.rank < member.size; member.rank++)
-        children[member.rank] = child_start(reduce_in_each_kind, &member, sizeof(member),
+        children[member.rank] = child_start(rank_main, &member, sizeof(member),
                                             member.rank == member.size - 1 ? environment : NULL);
     bool slower = child_hear(children[member.size - 1]);
     for (int rank = 0; rank < member.size; rank++)
@@ -109,13 +115,36 @@ static bool run_processes(const char *const *environment)
 
 static void processes_map_each_others_buffers(void)
 {
-    require(!run_processes(NULL));
+    require(!run_processes(reduce_in_each_kind, NULL));
 }
 
 static void a_rank_that_cannot_import_takes_the_host_and_says_so(void)
 {
     need_double();
-    require(run_processes(WORDS("CUDA_DOUBLE_IPC=0")));
+    require(run_processes(reduce_in_each_kind, WORDS("CUDA_DOUBLE_IPC=0")));
+}
+
+/* Rank r has its buffer on GPU r modulo 2. */
+static void reduce_on_own_gpu(struct child *parent, const void *argument)
+{
+    const struct member *member = argument;
+    struct buffer buffer = {
+        .client = client_open_socket(member->socket), .kind = MEMORY_GPU, .size = COUNT * sizeof(int32_t)};
+    gpurdma_group *group;
+    must(gpurdma_alloc(buffer.client, member->rank % 2, buffer.size, (void **)&buffer.address,
+                       &buffer.region));
+    must(gpurdma_group_join(buffer.client, "processes", member->rank, member->size, NULL, &group));
+    sum_by_each_algorithm(buffer.client, group, member, &buffer);
+    child_tell(parent, *group_info(group).why != '\0');
+    gpurdma_group_close(group);
+    must(gpurdma_release(buffer.region));
+}
+
+static void ranks_on_two_gpus_get_the_sum_with_or_without_peer_access(void)
+{
+    need_double();
+    require(!run_processes(reduce_on_own_gpu, NULL));
+    run_processes(reduce_on_own_gpu, WORDS("CUDA_DOUBLE_PEER=0"));
 }
 
 int main(int argc, char **argv)
@@ -134,6 +163,7 @@ int main(int argc, char **argv)
         CASE_PLACED(results_are_rounded_once_and_as_on_the_host, 5, 2),
         CASE(processes_map_each_others_buffers),
         CASE(a_rank_that_cannot_import_takes_the_host_and_says_so),
+        CASE(ranks_on_two_gpus_get_the_sum_with_or_without_peer_access),
     };
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
 }

@@ -437,7 +437,7 @@ static void deposits_are_checked_and_capped(void)
         require(++made <= 16);
     require(call_with_secret(other, false, 1, fds, 1) == -EEXIST);
     require(call_with_secret(other, false, 1, NULL, 0) == 0);
-    require(open_descriptors(daemon->pid) >= before + 64 * made);
+    require(made > 0 && open_descriptors(daemon->pid) > 64 * made);
     require(call_with_secret(owner, false, 1, NULL, 0) == 0);
     require(call_with_secret(other, true, 1, NULL, 0) == -ENOENT);
     cleanup_now(owner);

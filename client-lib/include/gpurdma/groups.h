@@ -2,17 +2,24 @@
  *
  * Every rank calls the same collectives in the same order, with the same count, type, operation and root.
  * A call never waits: it makes a request, and a group runs its requests one after another. Buffers may be any
- * memory, GPU or host, registered or not, of any kind on each rank. They stay
- * untouched by the caller until the request has ended. They wait for no CUDA stream unless put on one.
+ * memory, GPU or host, registered or not, of any kind on each rank. The caller leaves them alone until the
+ * request has ended. A collective waits for no CUDA stream unless it is put on one.
  *
  * A collective that fails, is cancelled or passes its deadline breaks the group on every rank: its outputs
  * are undefined, and all later calls fail in the same way. The error's text names the rank at fault.
  *
- *   EINVAL      ranks disagree on a collective or on the group's size
- *   EEXIST      a rank was claimed twice, or the group's name is taken
- *   ETIMEDOUT   a rank did not join, or did not take part, within the deadline
- *   EOWNERDEAD  a rank died, or left too early
- *   ECANCELED   a rank aborted the group, or cancelled a collective
+ *   EINVAL           ranks disagree on a collective or on the group's size
+ *   EEXIST           a rank was claimed twice, or the group's name is taken
+ *   EPROTONOSUPPORT  the ranks' libraries have different versions of groups
+ *   ETIMEDOUT        a rank did not join, or did not take part, within the deadline
+ *   EOWNERDEAD       a rank died, or left too early
+ *   ECANCELED        a rank aborted the group, or cancelled a collective
+ *   EHOSTUNREACH     a rank's node cannot be reached
+ *   ECONNRESET       a rank's daemon crashed under a collective
+ *   EIO, ENOMEM      a rank's GPU or NIC failed, or its memory ran out
+ *
+ * To retry, close the group and form a new one. A call that is refused for its own arguments, or with
+ * -EAGAIN, breaks nothing, and does not count as made.
  */
 #ifndef GPURDMA_H
 #error "include gpurdma.h instead"

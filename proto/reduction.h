@@ -38,9 +38,9 @@ struct reduction {
     uint8_t type, op;
     uint8_t input_count, output_count;        /* at least 1 of each */
     uint16_t partial_inputs, partial_outputs; /* bit i: number i holds partials */
-    uint32_t ranks;                           /* what a final average is divided by */
-    bool streaming; /* host only: the outputs will not be read soon, so skip the cache */
-    uint64_t count; /* of elements */
+    uint16_t streamed_outputs; /* host only: these will not be read soon, so may skip the cache */
+    uint32_t ranks;            /* what a final average is divided by */
+    uint64_t count;            /* of elements */
     const void *inputs[REDUCE_INPUTS_MAX];
     void *outputs[REDUCE_OUTPUTS_MAX];
 };

@@ -49,7 +49,6 @@ extern const struct rows copy_rows, idle_rows, verbs_rows, gpu_rows, gpu_layout_
 extern const struct rows kernel_rows;
 extern const struct rows service_rows, rail_rows;
 extern const struct rows collective_rows;
-extern const struct rows service_rows;
 extern const struct rows large_message_rows;
 
 static inline double mib_per_second(uint64_t bytes, uint64_t nanoseconds)

@@ -287,7 +287,7 @@ static void try_at_random(unsigned type, unsigned op, unsigned round)
                                      .partial_inputs = below(2) ? random_bits() : 0,
                                      .partial_outputs = below(2) ? random_bits() : 0,
                                      .ranks = 1 + below(20),
-                                     .streaming = below(2),
+                                     .streamed_outputs = below(2) * below(1 << REDUCE_OUTPUTS_MAX),
                                      .count = counts[round % ARRAY_SIZE(counts)]});
     struct reduction *reduction = &trial.reduction;
     for (unsigned i = 0; i < reduction->input_count; i++) {

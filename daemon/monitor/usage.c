@@ -52,6 +52,7 @@ static struct job *job_of(const struct client *client, bool add)
     struct job_key key = {client->arrived_on, client->uid, ""};
     memcpy(key.label, client->job, strlen(client->job));
     struct job *job;
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the key has no padding
     HASH_FIND(hh, monitor->jobs, &key, sizeof(key), job);
     if (job || !add || (HASH_COUNT(monitor->jobs) >= ROWS_MAX && !forget_an_idle_job(monitor)) ||
         !(job = calloc(1, sizeof(*job))))

@@ -79,7 +79,7 @@ static void tell(struct timer *timer)
     }
     ledger_send(link, PEER__MESSAGE__BODY_VISITS, &message.base);
     for (size_t i = 0; i < message.n_visits && untold->table; i++)
-        forget(&untold->table, untold->table);
+        forget(&untold->table, untold->table); // NOLINT(clang-analyzer-unix.Malloc): it moves the head on
     if (untold->table)
         timer_set(link->node, timer, link->node->now + TELL_EVERY);
 }

@@ -87,12 +87,13 @@ static void take_nap(struct device_set *set)
               node->now + MIN(NAP_MIN + (node->now - set->used_at) / REST_EACH_NAP, NAP_MAX));
 }
 
+/* On a crowded core one turn's work outlasts the engine's patience, so entries may well be left. */
 static bool arm_set(struct poller *poller)
 {
     struct device_set *set = container_of(poller, struct device_set, poller);
     if (!is_served(set))
         return true;
-    if (deserves_spinning(set))
+    if (deserves_spinning(set) || look(set))
         return false;
     take_nap(set);
     return true;

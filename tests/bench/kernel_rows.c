@@ -10,6 +10,7 @@
 #include "tests/support/gpu_memory.h"
 
 #define HOST_THREADS 2U
+#define HOST_DEPTH 16384U /* the posters share the daemon's core, and take turns with it */
 #define WINDOW_WORDS 65536U
 #define BLOCKS 8U
 #define MANY_QUEUES 1024U
@@ -36,6 +37,7 @@ static struct rig *rig_new(const struct series *series, int device, bool one_nod
     struct gpurdma_device_opts opts = {.size = sizeof(opts),
                                        .device = device,
                                        .queue_count = BLOCKS,
+                                       .depth = device == GPURDMA_HOST ? HOST_DEPTH : 0,
                                        .regions = rig->regions,
                                        .region_count = 2};
     must(gpurdma_device_open(rig->client, &opts, &rig->device, &rig->view));

@@ -14,7 +14,11 @@
 #else
 #include <sched.h>
 #include <time.h>
+#if defined(__OPTIMIZE__) && !defined(GPURDMA_EMULATED)
+#define GPURDMA_INLINE inline __attribute__((always_inline))
+#else
 #define GPURDMA_INLINE inline
+#endif
 #endif
 
 namespace gpurdma

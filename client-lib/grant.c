@@ -96,7 +96,7 @@ static int describe(struct grant *grant, Ctl__Share *body)
 {
     ctl__share__init(body);
     body->n_bounds = grant->members[0].bytes ? 2 * (size_t)grant->count : 0;
-    body->bounds = calloc(body->n_bounds + grant->count, sizeof(uint64_t));
+    body->bounds = calloc(body->n_bounds + MAX(grant->count, 1), sizeof(uint64_t));
     if (!body->bounds)
         return fail_memory();
     body->handles = (uint32_t *)(body->bounds + body->n_bounds);

@@ -106,7 +106,8 @@ static bool run_processes(void (*rank_main)(struct child *, const void *), const
     snprintf(member.socket, sizeof(member.socket), "%s", daemons[0]->socket);
     for (; member.rank < member.size; member.rank++)
         children[member.rank] = child_start(rank_main, &member, sizeof(member),
-                                            member.rank == member.size - 1 ? environment : NULL);
+                                            words_join(WORDS("CUDA_DOUBLE_VISIBLE=0,1"),
+                                                       member.rank == member.size - 1 ? environment : NULL));
     bool slower = child_hear(children[member.size - 1]);
     for (int rank = 0; rank < member.size; rank++)
         child_finish(children[rank]);
@@ -144,7 +145,7 @@ static void ranks_on_two_gpus_get_the_sum_with_or_without_peer_access(void)
 {
     need_double();
     require(!run_processes(reduce_on_own_gpu, NULL));
-    run_processes(reduce_on_own_gpu, WORDS("CUDA_DOUBLE_PEER=0"));
+    require(run_processes(reduce_on_own_gpu, WORDS("CUDA_DOUBLE_PEER=0")));
 }
 
 int main(int argc, char **argv)

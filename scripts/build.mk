@@ -21,7 +21,8 @@ demo:
 # T=word keeps the programs whose name contains the word; T="one two" takes either.
 chosen = $(if $(T),$(sort $(foreach p,$(1),$(foreach w,$(T),$(if $(findstring $(w),$(notdir $(p))),$(p))))),$(1))
 HOST_CHOICE := $(call chosen,$(TEST_PROGRAMS) $(PYTHON_TEST))
-FULL_CHOICE := $(call chosen,$(TEST_PROGRAMS) $(PACKAGE_TEST) $(PYTHON_TEST) $(GUEST_TESTS))
+# The longest come first, since several run at once.
+FULL_CHOICE := $(call chosen,$(PACKAGE_TEST) $(PYTHON_TEST) $(TEST_PROGRAMS) $(GUEST_TESTS))
 
 # Of the programs in $(1): what they need built, and the command that runs them.
 double_for = $(if $(filter-out $(UNIT_TESTS) $(GUEST_RIG_TESTS),$(1)),$(CUDA_DOUBLE))

@@ -280,7 +280,7 @@ int gpurdma_recv_claimed(gpurdma_endpoint *endpoint, uint64_t claim, const struc
         status = endpoint_read_options(endpoint, &opts, &room);
     if (status == 0)
         status = payload_of_vector(&payload, buffers, count);
-    if (status < 0)
+    if (status != 0)
         return status;
     progress_lock(endpoint->progress);
     status = take_claimed(endpoint, claim, &payload, count == 0, opts, request);

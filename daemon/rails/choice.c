@@ -71,14 +71,20 @@ unsigned link_networks(struct link *link)
     return falls_back ? CHANNEL_TCP : 0;
 }
 
+static uint32_t usable_rails(struct link *link, unsigned channel, unsigned priority)
+{
+    return link_stripe_rails(link, channel, priority)
+               ?: best_rails(link, channel, PRIORITY_COUNT, RANK_DRAINED);
+}
+
 struct lane *link_lane(struct link *link, unsigned channel, unsigned priority)
 {
-    uint32_t rails = link_stripe_rails(link, channel, priority);
-    if (!rails)
-        rails = best_rails(link, channel, PRIORITY_COUNT, RANK_DRAINED);
-    if (!rails && channel == CHANNEL_VERBS)
-        return link->node->options.rails.tcp_fallback ? link_lane(link, CHANNEL_TCP, priority)
-                                                      : &link->rails[0].lanes[priority];
+    uint32_t rails = usable_rails(link, channel, priority);
+    if (!rails && channel == CHANNEL_VERBS) {
+        if (!link->node->options.rails.tcp_fallback)
+            return &link->rails[0].lanes[priority];
+        rails = usable_rails(link, CHANNEL_TCP, priority);
+    }
     /* Where the default route must not be used, an interface's lane that is down stands for none. */
     unsigned rail =
         rails ? (unsigned)__builtin_ctz(rails) : default_route(link->node) + link->keeps_to_interfaces;

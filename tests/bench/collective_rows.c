@@ -76,6 +76,7 @@ static void pin(const struct buffer *buffer, bool pinned)
 
 static void sum(const struct rank *rank, bool by_host, long rounds)
 {
+    require(!by_host || rank->pinned);
     for (long round = 0; round < rounds && !by_host; round++)
         allreduce(rank, rank->output, rank->input);
     for (long round = 0; round < rounds && by_host; round++) {

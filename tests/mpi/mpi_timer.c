@@ -21,7 +21,7 @@ int main(int argc, char **argv)
         return 2;
     int count = (int)strtol(argv[1], NULL, 10);
     long rounds = strtol(argv[2], NULL, 10);
-    float *input = malloc((size_t)count * sizeof(float)), *output = malloc((size_t)count * sizeof(float));
+    float *input = malloc((size_t)count * sizeof(float)), *output = calloc((size_t)count, sizeof(float));
     if (!input || !output)
         abort();
     addends_fill(input, (size_t)count, rank, 0);

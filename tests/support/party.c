@@ -24,6 +24,7 @@ const size_t message_sizes[] = {0,
                                 LARGEST_SIZE};
 const size_t message_size_count = ARRAY_SIZE(message_sizes);
 
+// NOLINTNEXTLINE(misc-redundant-expression): they are equal, until somebody changes one
 _Static_assert(HOST_COPY_MIN < LARGEST_SIZE && GPU_COPY_MIN == PUSH_MAX + 1,
                "the sizes cross every threshold");
 

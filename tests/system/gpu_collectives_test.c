@@ -101,7 +101,7 @@ static void reduce_in_each_kind(struct child *parent, const void *argument)
 static bool run_processes(void (*rank_main)(struct child *, const void *), const char *const *environment)
 {
     need_gpu();
-    struct child *children[3];
+    struct child *children[3] = {NULL};
     struct member member = {.size = ARRAY_SIZE(children)};
     snprintf(member.socket, sizeof(member.socket), "%s", daemons[0]->socket);
     for (; member.rank < member.size; member.rank++)

@@ -1,7 +1,7 @@
 /* An MPI program over the provider and real queue pairs, in one guest. */
 #include "tests/fabric/mpirun.h"
 
-#define BYTES (512 * KIB)
+#define BYTES (3 * MIB / 2) /* so that the largest message is copied, and the others go through the ring */
 
 static void netpipe_runs_over_verbs(void)
 {

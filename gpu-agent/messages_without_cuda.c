@@ -3,6 +3,8 @@
 #include "gpu-agent/locate.h"
 #include "gpu-agent/shuttle.h"
 
+struct host_memory host_memory; /* from address 0 to the heap's end */
+
 bool gpu_locate(const void *address, int *device)
 {
     (void)address;

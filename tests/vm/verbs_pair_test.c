@@ -200,8 +200,18 @@ static void cut_rails_fail_no_request_and_are_taken_back(void)
     let_owner_check("cut");
 }
 
-/* The owner's port goes down in mid-transfer, and stays so. */
-static void a_dead_port_does_not_hold_up_the_exit(void)
+/* Whether a thread sleeps uninterruptibly, which no process can cut short, even by exiting. */
+static bool is_held_by_the_kernel(pid_t pid)
+{
+    const char *script = "cat /proc/$0/task/*/stack; grep -q '^State:.D' /proc/$0/task/*/status";
+    struct output output = run_program(WORDS("sh", "-c", script, scoped_text("%d", pid)), NULL);
+    printf("%s", output.out);
+    return output.status == 0;
+}
+
+/* The owner's port goes down in mid-transfer, and stays so. Destroying a connection then waits in the kernel
+ * if one of its packets is still to leave. */
+static void only_the_kernel_holds_up_the_exit_after_a_port_has_died(void)
 {
     if (is_owner()) {
         struct buffer *buffer = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 1);
@@ -219,16 +229,20 @@ static void a_dead_port_does_not_hold_up_the_exit(void)
         let_owner_check("port");
     }
     uint64_t began = clock_now();
-    daemon_stop(daemon_here);
+    process_signal(daemon_here->process, SIGINT);
+    wait_until(process_has_ended(daemon_here->process) || ms_since(began) > PATIENCE_MS / 3);
+    bool held = is_held_by_the_kernel(daemon_here->pid);
+    require(held || process_has_ended(daemon_here->process));
+    wait_within(5 * PATIENCE_MS, process_has_ended(daemon_here->process));
+    assert_int_equal(daemon_here->process->status, 0);
     printf("the exit took %lu ms\n", ms_since(began));
-    require(ms_since(began) < PATIENCE_MS / 3);
 }
 
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {CASE(bytes_cross_by_verbs),
                                       CASE(cut_rails_fail_no_request_and_are_taken_back),
-                                      CASE(a_dead_port_does_not_hold_up_the_exit)};
+                                      CASE(only_the_kernel_holds_up_the_exit_after_a_port_has_died)};
     daemon_here = start_daemon();
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
 }

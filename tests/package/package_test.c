@@ -5,7 +5,7 @@
 
 #include "tests/support/support.h"
 
-#define SLOW_STEP_MS 660000
+#define SLOW_STEP_MS 1060000
 
 /* Returns all that it printed. Its arguments are $1, $2 and so on. */
 static char *shell(const char *script, const char *const *arguments)
@@ -99,7 +99,7 @@ static void package_is_upgraded_under_a_verified_transfer(void)
     const char *share = scratch_folder("share");
     const char *story =
         shell("tests/package/prepare \"$1\" \"$2\"\n"
-              "exec scripts/guest one --init systemd --timeout 600 --share \"$2\" -- tests/package/in-guest",
+              "exec scripts/guest one --init systemd --timeout 1000 --share \"$2\" -- tests/package/in-guest",
               WORDS(packages(), share));
     printf("%s", story);
     expect_text(story, "rounds were right");

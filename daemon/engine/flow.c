@@ -10,6 +10,7 @@
 #define EFFORT_EACH_TURN MIB
 #define EFFORT_EACH_CHUNK (4 * KIB)
 #define PROGRESS_COUNTS_FOR (50 * MILLISECOND)
+#define CHUNKS_IN_A_ROUND 128U
 /* A flow that makes no progress for this long gives back the staging that its waiting chunks hold. The limit
  * doubles each time, so that a party which is merely slow still gets there. */
 #define STALL_LIMIT (250 * MILLISECOND)
@@ -52,14 +53,20 @@ static bool is_recent(const struct flow *flow, uint64_t when)
     return flow->client->node->now - when < PROGRESS_COUNTS_FOR;
 }
 
+/* Where the link or the daemon is slow, a flow waits longer than that merely for its turn. */
+static bool is_moving(const struct flow *flow)
+{
+    return is_recent(flow, flow->progress_at) ||
+           flow->load->chunks_moved - flow->moved_at < CHUNKS_IN_A_ROUND;
+}
+
 /* A client's flows to one node split one budget, and most of it goes while a higher priority has plenty to
  * do. Some always stays, so nothing starves. */
 static unsigned budget_of(const struct flow *flow, unsigned priority)
 {
     unsigned sharers = 1;
     for (const struct flow *other = flow->client->flows; other; other = other->hh.next)
-        sharers += other != flow && other->spent[priority] && other->load == flow->load &&
-                   is_recent(flow, other->progress_at);
+        sharers += other != flow && other->spent[priority] && other->load == flow->load && is_moving(other);
     for (unsigned higher = priority + 1; higher < PRIORITY_COUNT; higher++)
         if (flow->load->spent[higher] >= FLOW_BUDGET / 2 && is_recent(flow, flow->load->progress_at[higher]))
             return 1;
@@ -191,6 +198,7 @@ void flow_refund(struct flow *flow, unsigned priority, unsigned cost, bool succe
     if (succeeded) {
         flow->progress_at = flow->load->progress_at[priority] = node->now;
         flow->stall_limit = STALL_LIMIT;
+        flow->moved_at = ++flow->load->chunks_moved;
     }
     if (!list_empty(&flow->queues[priority]))
         engine_defer(node, &flow->issuing);

@@ -24,6 +24,7 @@ struct flow {
                                               their like */
 
     uint64_t progress_at, stall_limit;
+    uint64_t moved_at; /* its load's chunks_moved after its latest chunk */
     struct timer stall_timer;
 };
 

@@ -50,6 +50,7 @@ struct waiter {
 struct load {
     unsigned spent[PRIORITY_COUNT];
     uint64_t progress_at[PRIORITY_COUNT];
+    uint64_t chunks_moved;
     struct share *shares;
     uint64_t served; /* where a new share begins */
 };

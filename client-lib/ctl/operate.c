@@ -16,11 +16,7 @@ static int operate(const struct options *options, void (*print)(json_t *answer),
     connection_close(&connection);
     if (error)
         return error;
-    if (options->json)
-        print_json(answer);
-    else
-        print(answer);
-    json_decref(answer);
+    print_answer(answer, options->json, print);
     return 0;
 }
 

@@ -126,3 +126,12 @@ void print_table(const json_t *rows, const char *const *keys, const char *note)
         putchar('\n');
     }
 }
+
+void print_answer(json_t *answer, bool as_json, void (*print)(json_t *answer))
+{
+    if (as_json)
+        print_json(answer);
+    else
+        print(answer);
+    json_decref(answer);
+}

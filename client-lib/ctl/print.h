@@ -3,6 +3,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <stdbool.h>
 
 #define CELL_MAX 1024
 
@@ -16,3 +17,5 @@ void format_field(char text[CELL_MAX], const json_t *object, const char *key);
 void print_fields(json_t *object);
 /* A row for each object and a column for each of the keys, which end with NULL; without rows, the note. */
 void print_table(const json_t *rows, const char *const *keys, const char *note);
+/* Prints the answer as JSON, or else in the verb's own way, and frees it. */
+void print_answer(json_t *answer, bool as_json, void (*print)(json_t *answer));

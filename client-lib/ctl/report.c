@@ -13,11 +13,7 @@ static int report(const struct options *options, void (*print)(json_t *answer), 
     int error = connection_ask(options->socket, options->verb, &answer, failure);
     if (error)
         return error;
-    if (options->json)
-        print_json(answer);
-    else
-        print(answer);
-    json_decref(answer);
+    print_answer(answer, options->json, print);
     return 0;
 }
 

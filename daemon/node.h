@@ -80,6 +80,11 @@ struct node {
     struct files *files;
 };
 
+/* On the control thread. Opening takes the options, and starts no thread. Closing is without the lock. */
+int node_open(struct node *node, struct failure *failure);
+int node_start(struct node *node, struct failure *failure);
+void node_close(struct node *node);
+
 /* For every thread but the engine. Unlocking wakes the engine if it has been given work. */
 void node_lock(struct node *node);
 void node_unlock(struct node *node);

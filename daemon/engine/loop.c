@@ -253,9 +253,6 @@ static void take_turn(struct node *node)
     pthread_mutex_lock(&node->lock);
     node->now = clock_now();
     node->engine.asleep = false;
-    node->engine.turn++;
-    for (struct task *task; (task = list_pop(&node->engine.postponed, struct task, link));)
-        engine_defer(node, task);
 }
 
 static struct watch *favourite_watch(const struct engine *engine)
@@ -265,10 +262,13 @@ static struct watch *favourite_watch(const struct engine *engine)
     return has_one && engine->watches[fd] && engine->watches[fd]->look ? engine->watches[fd] : NULL;
 }
 
-/* count is negative if epoll was not asked. Returns whether anything happened. */
-static bool run_turn(struct node *node, const struct epoll_event *events, int count)
+bool engine_run_turn(struct node *node, const struct epoll_event *events, int count)
 {
     struct engine *engine = &node->engine;
+    engine->turn++;
+    for (struct task *task; (task = list_pop(&engine->postponed, struct task, link));)
+        engine_defer(node, task);
+
     bool progress = dispatch_events(engine, events, count);
     progress |= run_pollers(node);
     struct watch *favourite =
@@ -315,7 +315,7 @@ static void *run_engine(void *argument)
         take_turn(node);
         if (engine->quit)
             break;
-        bool progress = run_turn(node, events, count);
+        bool progress = engine_run_turn(node, events, count);
         if (progress)
             engine->busy_at = node->now;
 

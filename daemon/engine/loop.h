@@ -7,6 +7,7 @@
 #include "proto/heap.h"
 #include "proto/spin.h"
 
+struct epoll_event;
 struct node;
 
 /* A descriptor. ready may be called when there is nothing to do. */
@@ -86,6 +87,8 @@ int engine_open(struct node *node);
 int engine_start(struct node *node);
 void engine_stop(struct node *node); /* without the lock */
 void engine_close(struct node *node);
+/* count is negative if epoll was not asked. Returns whether anything happened. */
+bool engine_run_turn(struct node *node, const struct epoll_event *events, int count);
 /* Whether the engine sleeps though it has work. If so, the caller has to write to wake_fd. */
 bool engine_claim_wake(struct node *node);
 

@@ -18,8 +18,9 @@ demo:
 	@$(MAKE) $(SUBMAKE_FLAGS) all
 	@scripts/demo $(BUILD)
 
-# T=word keeps the programs whose name contains the word; T="one two" takes either.
-chosen = $(if $(T),$(sort $(foreach p,$(1),$(foreach w,$(T),$(if $(findstring $(w),$(notdir $(p))),$(p))))),$(1))
+# T=word keeps the programs whose name contains the word; T="one two" takes either. EXCEPT drops them likewise.
+named  = $(sort $(foreach p,$(1),$(foreach w,$(2),$(if $(findstring $(w),$(notdir $(p))),$(p)))))
+chosen = $(filter-out $(call named,$(1),$(EXCEPT)),$(if $(T),$(call named,$(1),$(T)),$(1)))
 HOST_CHOICE := $(call chosen,$(TEST_PROGRAMS) $(PYTHON_TEST))
 # The longest come first, since several run at once.
 FULL_CHOICE := $(call chosen,$(PACKAGE_TEST) $(PYTHON_TEST) $(TEST_PROGRAMS) $(GUEST_TESTS))

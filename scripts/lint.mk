@@ -1,6 +1,6 @@
 # The parts of `make lint`, read only when one is asked for. FILES="a.c b/" narrows them.
-.PHONY: lint-all lint-format lint-tidy lint-shell lint-python
-lint-all: lint-format lint-shell lint-python lint-tidy
+.PHONY: lint-all lint-format lint-includes lint-tidy lint-shell lint-python
+lint-all: lint-format lint-includes lint-shell lint-python lint-tidy
 
 LINT_FILES := $(wildcard $(shell git ls-files --cached $(if $(FILES),--others --exclude-standard -- $(FILES))))
 $(if $(LINT_FILES),,$(error nothing to lint: this needs a git checkout, and FILES that exist))
@@ -11,6 +11,9 @@ PYTHON_FILES := $(sort $(filter %.py,$(LINT_FILES)) $(call with_first_line,^.!.*
 
 lint-format:
 	$(if $(C_FILES),@clang-format --dry-run -Werror $(C_FILES))
+
+lint-includes:
+	$(if $(C_FILES),@scripts/check-includes $(C_FILES))
 
 lint-shell:
 	$(if $(SHELL_FILES),@shellcheck --external-sources $(SHELL_FILES))

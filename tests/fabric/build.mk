@@ -1,9 +1,8 @@
 # The provider's own test, and Debian's programs on top of it. Those cannot load a sanitized provider.
 ifdef HAVE_LIBFABRIC
-FABRIC_TESTS  := $(BUILD)/tests/provider_test $(BUILD)/tests/provider_rma_test \
-                 $(if $(SANITIZE),,$(BUILD)/tests/mpi_test)
-TEST_PROGRAMS += $(FABRIC_TESTS)
-SYSTEM_TESTS  += $(FABRIC_TESTS)
+FABRIC_TESTS := $(BUILD)/tests/provider_test $(BUILD)/tests/provider_rma_test \
+                $(if $(SANITIZE),,$(BUILD)/tests/mpi_test)
+SYSTEM_TESTS += $(FABRIC_TESTS)
 
 $(FABRIC_TESTS): $(BUILD)/tests/%: $(BUILD)/obj/tests/fabric/%.o $(SYSTEM_TEST_INPUTS)
 	$(call link,$(SYSTEM_TEST_LDLIBS) -lcrypto -lfabric)

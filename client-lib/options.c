@@ -73,12 +73,14 @@ static int check_options(const gpurdma_client *client, const struct gpurdma_copy
         return fail(-EINVAL, "the priority %d is unknown; use one of GPURDMA_PRIORITY_*", opts->priority);
     if (opts->topic > UINT8_MAX)
         return fail(-EINVAL, "the topic %u is too high; use 0 to %d", opts->topic, UINT8_MAX);
+    if (opts->reserved)
+        return fail(-EINVAL, "the options' field reserved is %u; zero it, or upgrade the library",
+                    opts->reserved);
     unsigned unknown = (opts->require_channels | opts->avoid_channels) & ~(unsigned)KNOWN_CHANNELS;
     if (unknown)
         return fail(-EINVAL, "the channels %#x are unknown; combine GPURDMA_CHANNEL_* values", unknown);
     if (opts->queue && (opts->queue->client != client || !opts->queue->used))
-        return fail(-EINVAL,
-                    "the queue is destroyed, or belongs to another client; use one of this client's");
+        return fail(-EINVAL, "the queue is closed, or belongs to another client; use one of this client's");
     return 0;
 }
 

@@ -51,7 +51,7 @@ static void destroy(gpurdma_prepared *prepared)
     free(prepared);
 }
 
-void gpurdma_prepared_free(gpurdma_prepared *prepared)
+void gpurdma_prepared_close(gpurdma_prepared *prepared)
 {
     if (!prepared || prepared->copy.client->forks != process_forks)
         return;

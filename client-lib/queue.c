@@ -16,7 +16,7 @@ static int queue_check(const gpurdma_queue *queue)
         return fail_null("queue");
     int status = client_check(queue->client);
     if (status == 0 && !queue->used)
-        return fail(-EINVAL, "the queue is destroyed; create another");
+        return fail(-EINVAL, "the queue is closed; open another");
     return status;
 }
 
@@ -25,7 +25,7 @@ gpurdma_queue *gpurdma_default_queue(gpurdma_client *client)
     return client ? &client->requests.queues[0] : NULL;
 }
 
-int gpurdma_queue_create(gpurdma_client *client, gpurdma_queue **queue)
+int gpurdma_queue_open(gpurdma_client *client, gpurdma_queue **queue)
 {
     int status = client_check(client);
     if (status < 0)
@@ -41,7 +41,7 @@ int gpurdma_queue_create(gpurdma_client *client, gpurdma_queue **queue)
         requests->queues[index].used = true;
     yield_unlock(&requests->lock);
     if (index == RING_QUEUES)
-        return fail(-EDQUOT, "a client can have %u queues with its default one; destroy one", INNER_QUEUE);
+        return fail(-EDQUOT, "a client can have %u queues with its default one; close one", INNER_QUEUE);
     *queue = &requests->queues[index];
     return 0;
 }
@@ -90,13 +90,13 @@ static int drop_descriptor(gpurdma_client *client, void *argument, bool online)
     return status;
 }
 
-int gpurdma_queue_destroy(gpurdma_queue *queue)
+int gpurdma_queue_close(gpurdma_queue *queue)
 {
     int status = queue_check(queue);
     if (status < 0)
         return status;
     if (queue->index == 0)
-        return fail(-EINVAL, "the default queue cannot be destroyed; it goes with gpurdma_close");
+        return fail(-EINVAL, "the default queue cannot be closed; it goes with gpurdma_close");
     struct requests *requests = &queue->client->requests;
     struct progress *progress = &queue->client->progress;
     progress_lock(progress);

@@ -54,7 +54,7 @@ static int read_kind(struct side *side)
         return side_read_fields(side);
     case GPURDMA_LAYOUT_PAGES:
         return side_read_pages(side);
-    case GPURDMA_LAYOUT_LIST:
+    case GPURDMA_LAYOUT_PIECES:
         return side_read_list(side);
     default:
         return fail(-EINVAL, "the %s layout's kind %u is unknown; use one of GPURDMA_LAYOUT_*", side->role,

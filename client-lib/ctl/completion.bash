@@ -59,7 +59,7 @@ _gpurdmactl() {
     elif [[ ! $verb ]]; then
         _gpurdma_offer < <(awk '/^[A-Z]/ { on = /^Verbs/ } on && /^  [a-z]/ { print $1 }' <<<"$help")
     elif [[ $verb == kick ]]; then
-        _gpurdma_offer < <(_gpurdma_ask "$1" "$socket" clients id)
+        _gpurdma_offer < <(_gpurdma_ask "$1" "$socket" clients client)
     elif [[ $verb == *drain ]]; then
         _gpurdma_offer < <(_gpurdma_ask "$1" "$socket" rails name)
     else

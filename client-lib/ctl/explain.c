@@ -139,8 +139,9 @@ static int explain(gpurdma_client *client, struct side sides[2], const struct op
 
 int verb_explain(const struct options *options, struct failure *failure)
 {
-    struct side sides[] = {{.name = options->operand, .written = true, .piece_bytes = options->dst_piece},
-                           {.name = options->second_operand, .piece_bytes = options->src_piece}};
+    struct side sides[] = {
+        {.name = options->second_operand, .written = true, .piece_bytes = options->dst_piece},
+        {.name = options->operand, .piece_bytes = options->src_piece}};
     struct gpurdma_open_opts opts = {
         .size = sizeof(opts), .socket = options->socket, .job = "gpurdmactl explain"};
     gpurdma_client *client;

@@ -37,7 +37,7 @@ static const struct verb {
     {"trace", verb_trace, "", 0, "the latest hops of staged copies, with their times"},
     {"transfers", verb_transfers, "", 0, "the requests that are running"},
     {"topology", verb_topology, "", OPTION_DOT, "memories, channels with their costs, devices and peers"},
-    {"explain", verb_explain, "DST SRC", OPTION_SIZE | OPTION_SRC_PIECE | OPTION_DST_PIECE,
+    {"explain", verb_explain, "SRC DST", OPTION_SIZE | OPTION_SRC_PIECE | OPTION_DST_PIECE,
      "a copy's plan; a side is a token, shared, malloc, gpu:N or a file"},
     {"calibrate", verb_calibrate, "[TOKEN]", OPTION_SIZE | OPTION_GPU | OPTION_FOLDER,
      "measure the planner's costs; the network's with the token's region, which is overwritten"},

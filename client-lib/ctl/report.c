@@ -20,7 +20,7 @@ static int report(const struct options *options, void (*print)(json_t *answer), 
 static void print_clients(json_t *answer)
 {
     static const char *const keys[] = {
-        "id",       "pid",   "uid", "regions", "attached", "grants", "requests_in_flight",
+        "client",   "pid",   "uid", "regions", "attached", "grants", "requests_in_flight",
         "requests", "bytes", "job", NULL};
     print_table(json_object_get(answer, "clients"), keys, "no clients");
 }
@@ -109,7 +109,7 @@ static void print_names(json_t *answer)
 static void print_transfers(json_t *answer)
 {
     static const char *const keys[] = {"client", "request", "kind", "priority", "state", "done_bytes",
-                                       "bytes",  "path",    "peer", "age_ms",   "job",   NULL};
+                                       "bytes",  "path",    "peer", "age_s",    "job",   NULL};
     print_table(json_object_get(answer, "transfers"), keys, "no transfers");
     print_omitted(answer);
 }
@@ -128,7 +128,7 @@ static void print_tenants(json_t *answer)
     const json_t *tenants = json_object_get(answer, "tenants");
     for (size_t i = 0; i < json_array_size(tenants); i++) {
         json_t *tenant = json_array_get(tenants, i), *used = json_object_get(tenant, "used");
-        json_object_set(tenant, "bytes_per_s", json_object_get(tenant, "bandwidth"));
+        json_object_set(tenant, "bytes_per_s", json_object_get(tenant, "max_bytes_per_s"));
         for (void *at = json_object_iter(used); at; at = json_object_iter_next(used, at)) {
             const char *quota = json_object_iter_key(at);
             char amount[CELL_MAX], limit[CELL_MAX];

@@ -3,7 +3,8 @@
  * A region is bytes somewhere; a copy moves bytes between two regions. Calls return 0 (or a count) on
  * success. On failure they return a negative errno, leave their outputs untouched, and set
  * gpurdma_last_error(). Option and result structs begin with their own size: set it to sizeof, and zero what
- * you do not use.
+ * you do not use. A destination comes before its source. Offsets and lengths are in bytes, and a time has its
+ * unit in its name. Later libraries may give errors, flags, ways and channels that this header lacks.
  *
  * Errors. "Unknown" means that bytes may have landed and a signal or atomic may have happened; the
  * completion's GPURDMA_OUTCOME_UNKNOWN flag tells for each request. Without that flag, a failed request's
@@ -20,6 +21,7 @@
  *   EPROTONOSUPPORT  no protocol version in common              after an upgrade   no
  *   ECONNREFUSED     no daemon serves the socket                yes                no
  *   ENOBUFS          the daemon's locked memory is exhausted    with less memory   no
+ *   ENOMEM           this process or a daemon is out of memory  with less memory   no
  *   EOPNOTSUPP       no path meets the options or flags         with other options no
  *   EAGAIN           too many requests are outstanding          after retiring one no
  *   EDQUOT           a quota is used up                         after releasing    no
@@ -36,6 +38,7 @@
  *   EMSGSIZE         a message was longer than its buffer       no                 no
  *   EEXIST           the name is taken                          with another name  no
  *   ENOENT           nobody has published the name              yes                no
+ *   EPROTO           a daemon or a peer broke the protocol      no                 only if flagged
  *   ECHILD           the handle was made before a fork          no                 no
  */
 #ifndef GPURDMA_H
@@ -57,6 +60,8 @@ typedef struct gpurdma_endpoint gpurdma_endpoint;
 typedef uint64_t gpurdma_peer;    /* an endpoint's number for another one */
 typedef uint64_t gpurdma_request; /* never 0, never reused */
 
+#define GPURDMA_API_VERSION 1 /* rises with each release that adds to these headers */
+
 #define GPURDMA_HOST (-1) /* else a CUDA device ordinal */
 #define GPURDMA_TOKEN_MAX 512
 #define GPURDMA_HOPS_MAX 8
@@ -69,6 +74,7 @@ enum { GPURDMA_READ = 1, GPURDMA_WRITE = 2 };
 
 /* This thread's last failure: the cause and the remedy. Valid until the thread's next failing call. */
 const char *gpurdma_last_error(void);
+/* Of the library that is loaded, as in "0.1.0". */
 const char *gpurdma_version(void);
 
 /* Clients */
@@ -77,14 +83,13 @@ struct gpurdma_open_opts {
     size_t size;
     const char *socket; /* default: $GPURDMA_SOCKET, then /run/gpurdma/gpurdma.sock */
     const char *job;    /* a label for operators, up to 63 bytes */
-    /* Names and groups are seen only in their own namespace, of up to 63 bytes. Default: $GPURDMA_NAMESPACE.
-     */
+    /* Names and groups are seen only within it. Up to 63 bytes; default: $GPURDMA_NAMESPACE. */
     const char *name_space;
 };
 
 int gpurdma_open(const struct gpurdma_open_opts *opts, gpurdma_client **client);
-/* Cancels and awaits the client's requests, then releases its regions and queues. No other thread may be
- * in a call on this client, or make one later. */
+/* Cancels and awaits the client's requests, then closes all that was made through it. No other thread may
+ * be in a call on this client, or make one later. */
 void gpurdma_close(gpurdma_client *client);
 
 /* Regions */
@@ -202,8 +207,8 @@ struct gpurdma_copy_opts {
     /* See gpurdma/messages.h. */
     const struct gpurdma_message *message; /* that a copy carries, or NULL */
     uint64_t data;
-    unsigned topic; /* 0 to 255: a message matches only the receives of its own */
-    unsigned reserved;
+    unsigned topic;    /* 0 to 255: a message matches only the receives of its own */
+    unsigned reserved; /* must be 0 */
 
     void *stream; /* with GPURDMA_ON_STREAM: a cudaStream_t or CUstream; NULL is the legacy default stream */
 };
@@ -224,7 +229,7 @@ enum {
     GPURDMA_LAYOUT_STRIDED,    /* region, offset, dims, bytes: that many at each point of the dimensions */
     GPURDMA_LAYOUT_FIELDS,     /* region, offset, records, fields, count: record by record, field by field */
     GPURDMA_LAYOUT_PAGES,      /* region by region, page by page, and in each page as STRIDED from offset */
-    GPURDMA_LAYOUT_LIST,       /* pieces, count */
+    GPURDMA_LAYOUT_PIECES,     /* pieces, count */
 };
 
 struct gpurdma_dim {
@@ -280,8 +285,8 @@ int gpurdma_prepare(const struct gpurdma_layout *const *dsts, size_t count, cons
 /* opts and requests are as for gpurdma_fan_out. */
 int gpurdma_replay(gpurdma_prepared *prepared, const struct gpurdma_copy_opts *const *opts,
                    gpurdma_request *requests);
-/* Replays that are running go on. gpurdma_close frees what is left. */
-void gpurdma_prepared_free(gpurdma_prepared *prepared);
+/* Replays that are running go on. gpurdma_close closes what is left. */
+void gpurdma_prepared_close(gpurdma_prepared *prepared);
 
 enum { GPURDMA_EXPLAIN_JSON = 1 };
 
@@ -310,8 +315,7 @@ int gpurdma_lease_close(gpurdma_client *client, uint64_t lease, const struct gpu
 /* Asks that a request end soon. It may still succeed, and it still has to be retired. */
 int gpurdma_cancel(gpurdma_client *client, gpurdma_request request);
 
-/* Completions. A request is retired once, by a wait or by a poll of its queue. Timeouts: 0 polls, -1 waits.
- */
+/* Completions. A request is retired once: by a wait, or a poll of its queue. Timeouts: 0 polls, -1 waits. */
 
 enum {
     GPURDMA_OUTCOME_UNKNOWN = 1, /* bytes, a signal, an atomic or a message may have landed, or may yet */
@@ -343,11 +347,11 @@ int gpurdma_wait(gpurdma_client *client, gpurdma_request request, int timeout_ms
 int gpurdma_wait_completion(gpurdma_client *client, gpurdma_request request, int timeout_ms,
                             struct gpurdma_completion *completion);
 
-/* The default queue belongs to the client, and cannot be destroyed. */
+/* The default queue belongs to the client, and cannot be closed. */
 gpurdma_queue *gpurdma_default_queue(gpurdma_client *client);
-int gpurdma_queue_create(gpurdma_client *client, gpurdma_queue **queue);
-/* Fails with -EBUSY while the queue has requests that are not retired. */
-int gpurdma_queue_destroy(gpurdma_queue *queue);
+int gpurdma_queue_open(gpurdma_client *client, gpurdma_queue **queue);
+/* Fails with -EBUSY while the queue has requests that are not retired. gpurdma_close closes what is left. */
+int gpurdma_queue_close(gpurdma_queue *queue);
 /* Retires up to capacity requests and returns how many, 0 after timeout_ms with none. Set
  * completions[0].size; it is the size of every element. */
 int gpurdma_queue_poll(gpurdma_queue *queue, struct gpurdma_completion *completions, size_t capacity,
@@ -360,7 +364,7 @@ int gpurdma_queue_fd(gpurdma_queue *queue);
 const char *gpurdma_channel_name(unsigned channel);
 const char *gpurdma_way_name(unsigned way);
 
-#include "gpurdma/messages.h"
+#include "gpurdma/messages.h" /* first, for struct gpurdma_address */
 
 #include "gpurdma/device.h"
 #include "gpurdma/groups.h"

@@ -58,7 +58,7 @@ static int gather_by_message(struct endpoint *endpoint, void *to, const struct i
     gpurdma_client *client = endpoint->domain->client;
     struct gpurdma_range ranges[IOV_LIMIT];
     iov_to_ranges(ranges, iov, count);
-    int status = endpoint->domain->own_queue ? 0 : gpurdma_queue_create(client, &endpoint->domain->own_queue);
+    int status = endpoint->domain->own_queue ? 0 : gpurdma_queue_open(client, &endpoint->domain->own_queue);
     const struct gpurdma_copy_opts opts = op_opts(NULL, TOPIC_SELF, endpoint->domain->own_queue);
     gpurdma_request receive = 0, send = 0;
     if (status == 0)

@@ -127,7 +127,7 @@ static int take_claimed(struct op *op, uint64_t claim, const struct fi_msg_tagge
 static int peek(struct op *op, gpurdma_peer from, const struct fi_msg_tagged *message, uint64_t flags)
 {
     struct gpurdma_envelope envelope = {.size = sizeof(envelope)};
-    int status = gpurdma_probe(op->endpoint->inner, from, TOPIC_TAGGED, message->tag, ~message->ignore,
+    int status = gpurdma_probe(op->endpoint->inner, from, message->tag, ~message->ignore, TOPIC_TAGGED,
                                flags & (FI_CLAIM | FI_DISCARD) ? GPURDMA_PROBE_CLAIM : 0, 0, &envelope);
     if (status == -ENOMSG) {
         op->entry.tag = message->tag;

@@ -65,9 +65,9 @@ int service_start(struct domain *domain)
 {
     if (domain->service.queue)
         return 0;
-    int status = fabric_failure(gpurdma_queue_create(domain->client, &domain->service.queue));
+    int status = fabric_failure(gpurdma_queue_open(domain->client, &domain->service.queue));
     if (status == 0 && (status = start_thread(domain)) < 0) {
-        gpurdma_queue_destroy(domain->service.queue);
+        gpurdma_queue_close(domain->service.queue);
         domain->service.queue = NULL;
     }
     return status;

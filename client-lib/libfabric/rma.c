@@ -125,7 +125,7 @@ static int start_copy(struct access *access, uint64_t offset, const struct gpurd
         near.offset = access->pieces[0].offset;
         near.bytes = access->bytes;
     } else {
-        near.kind = GPURDMA_LAYOUT_LIST;
+        near.kind = GPURDMA_LAYOUT_PIECES;
         near.pieces = access->pieces;
         near.count = access->count;
     }

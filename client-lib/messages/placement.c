@@ -80,8 +80,10 @@ static int attach_targets(struct placement *placement)
 
 static struct gpurdma_layout list_of(const struct gpurdma_piece *pieces, size_t count)
 {
-    return (struct gpurdma_layout){
-        .size = sizeof(struct gpurdma_layout), .kind = GPURDMA_LAYOUT_LIST, .pieces = pieces, .count = count};
+    return (struct gpurdma_layout){.size = sizeof(struct gpurdma_layout),
+                                   .kind = GPURDMA_LAYOUT_PIECES,
+                                   .pieces = pieces,
+                                   .count = count};
 }
 
 static int submit_copy(struct placement *placement)

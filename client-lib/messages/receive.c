@@ -338,7 +338,7 @@ static bool probe_is_over(void *argument)
     return true;
 }
 
-int gpurdma_probe(gpurdma_endpoint *endpoint, gpurdma_peer from, unsigned topic, uint64_t tag, uint64_t mask,
+int gpurdma_probe(gpurdma_endpoint *endpoint, gpurdma_peer from, uint64_t tag, uint64_t mask, unsigned topic,
                   unsigned flags, int timeout_ms, struct gpurdma_envelope *envelope)
 {
     int status = endpoint_check(endpoint);

@@ -47,7 +47,7 @@ static json_t *describe_setup(const struct node *node, const struct tenant *view
 {
     bool is_operator = !viewer || viewer->socket->admin;
     return json_pack("{so so ss s{so so}}", "key_file",
-                     json_text_or_null(is_operator ? node->options.key_file : NULL), "metrics",
+                     json_text_or_null(is_operator ? node->options.key_file : NULL), "metrics_listen",
                      json_text_or_null(exporter_address(node->monitor->exporter)), "log_level",
                      log_level_names[log_level()], "limits", "locked_bytes", soft_limit(RLIMIT_MEMLOCK),
                      "descriptors", soft_limit(RLIMIT_NOFILE));
@@ -78,7 +78,7 @@ json_t *report_status(struct node *node, const struct tenant *viewer)
     json_set_number(status, "regions", regions);
     json_set_number(status, "grants", node->registry->open_count);
     json_set_number(status, "peers", peers);
-    json_set_number(status, "rails", node->rail_count);
+    json_set_number(status, "rdma_rails", node->rail_count);
     json_set_number(status, "requests_in_flight", in_flight);
     json_object_update_new(status, describe_setup(node, viewer));
     json_object_set_new(status, "agent", agent_report(node));
@@ -95,8 +95,8 @@ static json_t *report_clients(struct node *node, const struct tenant *viewer)
     list_for_each (struct client, client, &node->clients, in_node) {
         if (!client->intake.rings || !tenant_may_see(viewer, client->tenant))
             continue;
-        json_t *row = json_pack("{sI si sI ss}", "id", (json_int_t)client->id, "pid", (int)client->pid, "uid",
-                                (json_int_t)client->uid, "job", client->job);
+        json_t *row = json_pack("{sI si sI ss}", "client", (json_int_t)client->id, "pid", (int)client->pid,
+                                "uid", (json_int_t)client->uid, "job", client->job);
         json_set_number(row, "regions", client->handles.own_count);
         json_set_number(row, "attached", client->handles.attached_count);
         json_set_number(row, "grants", list_length(&client->grants));

@@ -41,8 +41,8 @@ static json_t *describe_transfer(const struct node *node, const struct transfer 
                      "priority", priority_name(request->priority), "state", state_name(transfer),
                      "done_bytes", (json_int_t)transfer_bytes_in_place(transfer), "bytes",
                      (json_int_t)request->size, "path", json_path(transfer->plan.path), "peer",
-                     json_text_or_null(transfer_peer(transfer)), "age_ms",
-                     (double)(node->now - transfer->started) / (double)MILLISECOND);
+                     json_text_or_null(transfer_peer(transfer)), "age_s",
+                     (double)(node->now - transfer->started) / (double)SECOND);
 }
 
 json_t *report_transfers(struct node *node, const struct tenant *viewer)

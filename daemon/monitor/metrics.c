@@ -102,7 +102,12 @@ static void write_counters(FILE *out, json_t *counters)
     json_t *value;
     json_object_foreach (counters, key, value) {
         char name[80], help[120];
-        snprintf(name, sizeof(name), "%s_total", key);
+        const char *unit = strstr(key, "_bytes_"); /* Prometheus has it last: tcp_sent_bytes_total */
+        if (unit)
+            snprintf(name, sizeof(name), "%.*s_%s_bytes_total", (int)(unit - key), key,
+                     unit + strlen("_bytes_"));
+        else
+            snprintf(name, sizeof(name), "%s_total", key);
         snprintf(help, sizeof(help), "The counter %s of gpurdmactl status", key);
         write_plain(out, "", (struct metric[]){{name, key, help}, {0}}, counters);
     }

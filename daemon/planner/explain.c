@@ -79,9 +79,9 @@ static json_t *describe_bottleneck(const struct estimate *estimate)
 
 static json_t *describe_side(const struct region *region, uint64_t piece_bytes)
 {
-    return json_pack("{ss sb so sI so}", "memory", memory_kind(region), "remote", region->remote, "ways",
+    return json_pack("{ss sb so sI ss}", "memory", memory_kind(region), "remote", region->remote, "ways",
                      json_bit_names(region->ways, way_name), "piece_bytes", (json_int_t)piece_bytes, "why",
-                     json_text_or_null(region->why));
+                     region->why ? region->why : "");
 }
 
 static void give_side_reasons(json_t *reasons, const struct plan_query *query, const struct plan *plan,

@@ -92,8 +92,8 @@ static json_t *describe(const struct tenant *tenant)
     }
     return json_pack("{so so sI sI so so so}", "tenant", json_text_or_null(tenant->name), "socket",
                      json_text_or_null(tenant->socket->path), "uid", (json_int_t)tenant->uid, "weight",
-                     (json_int_t)tenant->terms.weight, "bandwidth", limit_or_null(tenant->terms.bandwidth),
-                     "used", used, "limits", limits);
+                     (json_int_t)tenant->terms.weight, "max_bytes_per_s",
+                     limit_or_null(tenant->terms.bandwidth), "used", used, "limits", limits);
 }
 
 json_t *tenants_report(const struct tenant *viewer)

@@ -51,7 +51,7 @@ error is one object on one line. *--help* lists each verb's options, and *--vers
 *ping* _HOST:PORT_
 	A round trip from this node's daemon to another.
 
-*explain* _DST_ _SRC_
+*explain* _SRC_ _DST_
 	The plan of a copy. A side is a token, shared, malloc, gpu:N or a file.
 
 *bench* [_TOKEN_]

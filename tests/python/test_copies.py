@@ -77,15 +77,15 @@ def test_pages_of_every_layer_move_by_index_arrays(near, far):
     for layer in theirs:
         layer.torch().normal_()
     ours = [torch.zeros(6, 2, 16, dtype=torch.bfloat16) for _ in range(3)]
-    heads = [layer[:, 2:4] for layer in near.attach_all(far.share(theirs, "r"))]
-    gpurdma.Pages(near.register_all(ours), torch.tensor([5, 1])).copy_from(gpurdma.Pages(heads, [2, 7])).wait()
+    heads = [layer[:, 2:4] for layer in near.attach_set(far.share_set(theirs, "r"))]
+    gpurdma.Pages(near.register_batch(ours), torch.tensor([5, 1])).copy_from(gpurdma.Pages(heads, [2, 7])).wait()
     for mine, layer in zip(ours, theirs):
         assert torch.equal(mine[[5, 1]], layer.torch()[[2, 7], 2:4]) and not mine[[0, 2, 3, 4]].any()
 
 
 def test_pieces_and_fields(near, far):
     there, dst = remote(near, far, 12, "int32")
-    a, b = near.register_all([counting(4), counting(2, 4) + 10])
+    a, b = near.register_batch([counting(4), counting(2, 4) + 10])
     dst.copy_from(gpurdma.Pieces([b[1], a, b[0]])).wait()
     assert there.tolist() == [14, 15, 16, 17, 0, 1, 2, 3, 10, 11, 12, 13]
     gpurdma.Pieces.of(dst, np.array([40, 0]), np.array([8, 8])).copy_from(a).wait()

@@ -10,23 +10,36 @@ import gpurdma
 def test_messages_by_name_tag_and_claim(near, far):
     ours, theirs = near.endpoint(), far.endpoint()
     far.publish("inbox", theirs)
-    peer = ours.peer(near.lookup_endpoint(f"{far.node_address}/inbox", timeout=30))
+    peer = ours.peer_of(near.lookup_endpoint(f"{far.node_address}/inbox", timeout=30))
     large, landed = torch.randn(1 << 20), torch.zeros(1 << 20)
     sends = [ours.send(peer, [b"two ", b"parts"], 1, data=9), ours.send(peer, large, 2), ours.send(peer, b"long", 3)]
-    assert theirs.recv(landed, tag=2).wait().nbytes == 4 << 20 and torch.equal(landed, large)
+    result = theirs.recv(landed, tag=2).wait()
+    assert (result.nbytes, result.fell_back) == (4 << 20, False) and torch.equal(landed, large)
     payload, envelope = theirs.recv_bytes(tag=1, timeout=30)
-    assert (payload, envelope.data, theirs.address_of(envelope.peer)) == (b"two parts", 9, ours.address)
+    assert (payload, envelope.data, theirs.peer_address(envelope.peer)) == (b"two parts", 9, ours.address)
     with pytest.raises(gpurdma.TruncatedError):
         theirs.recv(bytearray(2)).wait()
     for send in sends:
         send.wait()
     assert theirs.probe() is None
+    assert theirs.info() == gpurdma.EndpointInfo(waiting=0, waiting_bytes=0, copied=1, fell_back=0, why="")
 
     assert ours.pipe_put(peer, b"stream") == 6
     got, count = bytearray(6), 0
     while count < 6:
         count += theirs.pipe_get(ours.address, memoryview(got)[count:])
     assert got == b"stream"
+    ours.peer_forget(peer)
+    with pytest.raises(gpurdma.ArgumentError):
+        ours.peer_forget(peer + 99)
+
+
+def test_a_message_that_falls_back_says_why(near, far):
+    ours, theirs = near.endpoint(), far.endpoint()
+    large, landed = np.arange(1 << 20), np.zeros(1 << 20, np.int64)
+    received, sent = theirs.recv(np.split(landed, 128)), ours.send(theirs.address, large)
+    assert received.wait().fell_back and sent.wait().fell_back and (landed == large).all()
+    assert theirs.info().fell_back == 1 and "buffers" in theirs.info().why
 
 
 def every_collective(client, name, rank):
@@ -41,8 +54,8 @@ def every_collective(client, name, rank):
         half = torch.full((5,), [256.0, 1, 1][rank], dtype=torch.bfloat16)
         group.allreduce(half).wait()
         assert (half == 258).all()
-        assert into(3, lambda out: group.allreduce(mine, "product", out)) == [6] * 3
-        assert into(3, lambda out: group.reduce(mine, 1, "max", out)) == [3 * (rank == 1)] * 3
+        assert into(3, lambda out: group.allreduce(mine, "product", out=out)) == [6] * 3
+        assert into(3, lambda out: group.reduce(mine, 1, "max", out=out)) == [3 * (rank == 1)] * 3
         assert into(1, lambda out: group.reduce_scatter(out, mine * ranks)) == [6 * rank]
         assert into((3, 3), lambda out: group.allgather(out, mine)) == [[1] * 3, [2] * 3, [3] * 3]
         assert into(3, lambda out: group.gather(out, mine[:1], 2)) == ([1, 2, 3] if rank == 2 else [0] * 3)
@@ -60,7 +73,7 @@ def every_collective(client, name, rank):
         group.broadcast(flags, 2).wait()
         assert flags.tolist() == [True, False]
         sent = group.send((rank + 1) % 3, mine, 4)
-        assert group.recv(np.zeros(3, np.int64), tag=4).wait().peer == (rank - 1) % 3
+        assert group.recv(np.zeros(3, np.int64), tag=5, mask=6).wait().peer == (rank - 1) % 3
         sent.wait()
 
         group.force(within="binomial")

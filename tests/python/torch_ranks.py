@@ -228,8 +228,8 @@ def copies_between_processes():
         if DEVICE != "cpu":
             torch.cuda.synchronize()
             print(f"rank {RANK}: {region.info()}", flush=True)
-        dist.all_gather_object(tokens, client.share([region, own]))
-        their_inbox, their_own = client.attach_all(tokens[OTHER])
+        dist.all_gather_object(tokens, client.share_set([region, own]))
+        their_inbox, their_own = client.attach_set(tokens[OTHER])
         counting = torch.arange(inbox.numel(), dtype=torch.float32, device=DEVICE).view_as(inbox)
         their_inbox.copy_from(counting + RANK).wait()
         on_stream = {} if DEVICE == "cpu" else {"stream": torch.cuda.current_stream()}

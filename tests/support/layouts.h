@@ -3,7 +3,7 @@
 
 #include "tests/support/store.h"
 
-#define LAYOUT_KINDS (GPURDMA_LAYOUT_LIST + 1)
+#define LAYOUT_KINDS (GPURDMA_LAYOUT_PIECES + 1)
 #define LAYOUT(which, ...)                                                                                   \
     (&(struct gpurdma_layout){                                                                               \
         .size = sizeof(struct gpurdma_layout), .kind = GPURDMA_LAYOUT_##which, __VA_ARGS__})

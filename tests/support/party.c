@@ -74,7 +74,7 @@ gpurdma_request party_recv(const struct party *party, uint64_t tag, void *buffer
 struct gpurdma_envelope party_probe(const struct party *party, uint64_t tag, unsigned flags)
 {
     struct gpurdma_envelope envelope = {.size = sizeof(envelope)};
-    must(gpurdma_probe(party->endpoint, party->other, 0, tag, GPURDMA_EXACT_TAG, flags, PATIENCE_MS,
+    must(gpurdma_probe(party->endpoint, party->other, tag, GPURDMA_EXACT_TAG, 0, flags, PATIENCE_MS,
                        &envelope));
     return envelope;
 }

@@ -74,5 +74,5 @@ static inline void expect_fallback(const struct party *party, gpurdma_request re
 static inline void expect_no_message(const struct party *party)
 {
     struct gpurdma_envelope envelope = {.size = sizeof(envelope)};
-    must_fail(ENOMSG, gpurdma_probe(party->endpoint, GPURDMA_ANY_PEER, 0, 0, ANY_TAG, 0, 0, &envelope));
+    must_fail(ENOMSG, gpurdma_probe(party->endpoint, GPURDMA_ANY_PEER, 0, ANY_TAG, 0, 0, 0, &envelope));
 }

@@ -88,7 +88,7 @@ static int put(const struct buffer *source, const struct gpurdma_layout *dst, ui
 
 #define LAYOUT(...) (&(struct gpurdma_layout){.size = sizeof(struct gpurdma_layout), __VA_ARGS__})
 #define LIST(...)                                                                                            \
-    LAYOUT(.kind = GPURDMA_LAYOUT_LIST, .pieces = (struct gpurdma_piece[]){__VA_ARGS__}, .count = 2)
+    LAYOUT(.kind = GPURDMA_LAYOUT_PIECES, .pieces = (struct gpurdma_piece[]){__VA_ARGS__}, .count = 2)
 
 static void a_token_for_pieces_reaches_nothing_else(const void *setting)
 {

@@ -140,7 +140,7 @@ static void sources_masks_and_topics_choose(const void *setting)
 
     struct gpurdma_envelope envelope = {.size = sizeof(envelope)};
     struct gpurdma_address address;
-    must(gpurdma_probe(c.b.endpoint, GPURDMA_ANY_PEER, 0, 0, ANY_TAG, 0, PATIENCE_MS, &envelope));
+    must(gpurdma_probe(c.b.endpoint, GPURDMA_ANY_PEER, 0, ANY_TAG, 0, 0, PATIENCE_MS, &envelope));
     must(gpurdma_peer_address(c.b.endpoint, envelope.peer, &address));
     assert_memory_equal(&address, &stranger.address, sizeof(address));
     assert_int_equal(party_peer(&c.b, &stranger), envelope.peer);
@@ -269,7 +269,7 @@ static void a_deaf_receiver_delays_only_its_senders(const void *setting)
         done++;
     require(done > 0 && done <= SMALL_BUDGET / BYTES);
     struct gpurdma_envelope envelope = {.size = sizeof(envelope)};
-    must_fail(ENOMSG, gpurdma_probe(c.b.endpoint, c.b.other, 0, 100, GPURDMA_EXACT_TAG, 0, 0, &envelope));
+    must_fail(ENOMSG, gpurdma_probe(c.b.endpoint, c.b.other, 100, GPURDMA_EXACT_TAG, 0, 0, 0, &envelope));
     for (size_t i = 0; i < COUNT; i++) {
         must(result_of(c.b.client, party_recv(&c.b, i, target->address, BYTES, NULL)));
         buffer_expect(target, 0, BYTES, SEED, i);

@@ -107,7 +107,7 @@ static void copy_to_pages(struct fan *fan)
     struct buffer *tail = buffer_new(fan->client, MEMORY_MALLOC, size, NEAR_SEED);
     struct gpurdma_piece pieces[] = {{fan->source->region, 0, cut}, {tail->region, cut, size - cut}};
     struct gpurdma_layout src = {
-        .size = sizeof(src), .kind = GPURDMA_LAYOUT_LIST, .count = 2, .pieces = pieces};
+        .size = sizeof(src), .kind = GPURDMA_LAYOUT_PIECES, .count = 2, .pieces = pieces};
     must(gpurdma_fan_out(dsts, NODES, &src, NULL, fan->requests));
     for (size_t i = 0; i < NODES; i++) {
         must(result_of(fan->client, fan->requests[i]));

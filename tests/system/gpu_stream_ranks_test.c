@@ -74,7 +74,7 @@ static void pass_messages_round(struct rank *rank)
     must(gpurdma_copy(any->region, 0, any->region, 8, 8, ON(lane, .message = &carried), NULL));
     *(int *)carried.buffer = -1;
     lane_go_on(lane);
-    must(gpurdma_probe(endpoint, previous, 0, 7, ALL, GPURDMA_PROBE_CLAIM, PATIENCE_MS, &envelope));
+    must(gpurdma_probe(endpoint, previous, 7, ALL, 0, GPURDMA_PROBE_CLAIM, PATIENCE_MS, &envelope));
     must(gpurdma_recv_claimed(endpoint, envelope.claim, &(struct gpurdma_range){in, sizeof(int)}, 1, ON(lane),
                               NULL));
     int *sender = lane_look(lane, in, sizeof(int));

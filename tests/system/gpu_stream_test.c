@@ -81,7 +81,7 @@ static void layouts_and_fan_outs_keep_their_place(const void *setting)
 
     struct gpurdma_piece pieces[] = {{other->region, 2 * PAGE, PAGE}, {near, 0, PAGE}};
     must(gpurdma_copy_layout(LAYOUT(.region = scene.attached, .offset = 2 * PAGE, .bytes = 2 * PAGE),
-                             LAYOUT(.kind = GPURDMA_LAYOUT_LIST, .pieces = pieces, .count = 2), ON(lane),
+                             LAYOUT(.kind = GPURDMA_LAYOUT_PIECES, .pieces = pieces, .count = 2), ON(lane),
                              NULL));
     lane_go_on(lane);
     lane_finish(lane);
@@ -413,7 +413,7 @@ static void replay_on(const struct gpurdma_layout *dst, const struct gpurdma_lay
     must(gpurdma_prepare(&dst, 1, src, &prepared));
     must_fail(EINVAL, gpurdma_replay(prepared, &opts, &request));
     must(gpurdma_replay(prepared, &opts, NULL));
-    gpurdma_prepared_free(prepared);
+    gpurdma_prepared_close(prepared);
 }
 
 static CUgraphExec end_capture(const struct lane *lane)
@@ -482,13 +482,13 @@ static void a_graph_lives_through_a_crash_and_a_close(void)
                                 *near = LAYOUT(.region = scene.near->region, .bytes = SIZE);
     struct lane *lane = lane_new();
     gpurdma_queue *queue;
-    must(gpurdma_queue_create(scene.client, &queue));
+    must(gpurdma_queue_open(scene.client, &queue));
     CUDA(cuStreamBeginCapture(lane->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
     replay_on(far, near, ON(lane, .queue = queue));
     CUgraphExec instance = end_capture(lane);
-    must_fail(EBUSY, gpurdma_queue_destroy(queue));
+    must_fail(EBUSY, gpurdma_queue_close(queue));
     CUDA(cuGraphExecDestroy(instance));
-    wait_until(gpurdma_queue_destroy(queue) == 0);
+    wait_until(gpurdma_queue_close(queue) == 0);
 
     CUDA(cuStreamBeginCapture(lane->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
     replay_on(near, far, ON(lane));
@@ -537,7 +537,7 @@ static void bad_calls_say_why_and_leave_the_stream_free(void)
                                       (const struct gpurdma_copy_opts *[]){NULL, ON(lane)}, NULL));
     struct gpurdma_piece mixed[] = {{near, 0, 4}, {words->region, 0, 4}};
     must_fail(EOPNOTSUPP,
-              gpurdma_copy_layout(dsts[0], LAYOUT(.kind = GPURDMA_LAYOUT_LIST, .pieces = mixed, .count = 2),
+              gpurdma_copy_layout(dsts[0], LAYOUT(.kind = GPURDMA_LAYOUT_PIECES, .pieces = mixed, .count = 2),
                                   ON(lane), NULL));
     must_fail(EINVAL, gpurdma_wait_signal(near, 0, 1, NULL, ON(lane), NULL));
     must_fail(EINVAL, gpurdma_wait_signal(far, 0, 1, NULL, ON(lane), NULL));

@@ -110,12 +110,12 @@ static void queues_keep_their_own_completions(void)
     struct rig rig = rig_start(MEMORY_SHARED);
     gpurdma_queue *queues[63] = {gpurdma_default_queue(rig.client)}, *extra;
     for (size_t i = 1; i < ARRAY_SIZE(queues); i++)
-        must(gpurdma_queue_create(rig.client, &queues[i]));
-    must_fail(EDQUOT, gpurdma_queue_create(rig.client, &extra));
-    must_fail(EINVAL, gpurdma_queue_destroy(queues[0]));
+        must(gpurdma_queue_open(rig.client, &queues[i]));
+    must_fail(EDQUOT, gpurdma_queue_open(rig.client, &extra));
+    must_fail(EINVAL, gpurdma_queue_close(queues[0]));
     for (size_t i = 0; i < 3 * ARRAY_SIZE(queues); i++)
         rig_submit(&rig, OPTS(.queue = queues[i % 63], .context = queues[i % 63]));
-    must_fail(EBUSY, gpurdma_queue_destroy(queues[1]));
+    must_fail(EBUSY, gpurdma_queue_close(queues[1]));
 
     for (size_t i = 0; i < ARRAY_SIZE(queues); i++) {
         struct gpurdma_completion batch[2] = {{.size = sizeof(batch[0])}};
@@ -128,9 +128,9 @@ static void queues_keep_their_own_completions(void)
         }
         require(gpurdma_queue_poll(queues[i], batch, 2, 0) == 0);
     }
-    must(gpurdma_queue_destroy(queues[1]));
+    must(gpurdma_queue_close(queues[1]));
     must_fail(EINVAL, rig_copy(&rig, OPTS(.queue = queues[1]), NULL));
-    must(gpurdma_queue_create(rig.client, &extra));
+    must(gpurdma_queue_open(rig.client, &extra));
 }
 
 /* Follows the descriptor's protocol until one request is retired. */
@@ -148,7 +148,7 @@ static void the_descriptor_wakes_for_every_completion(void)
 {
     struct rig rig = rig_start(MEMORY_SHARED);
     gpurdma_queue *queue;
-    must(gpurdma_queue_create(rig.client, &queue));
+    must(gpurdma_queue_open(rig.client, &queue));
     for (int round = 0; round < 2000; round++) {
         gpurdma_request request = rig_submit(&rig, OPTS(.queue = queue));
         require(retire_by_descriptor(queue).request == request);
@@ -168,7 +168,7 @@ static void the_descriptor_wakes_for_every_completion(void)
     daemon_kill(rig.daemon);
     struct gpurdma_completion lost = retire_by_descriptor(queue);
     require(lost.status == -ECONNRESET && (lost.flags & GPURDMA_OUTCOME_UNKNOWN));
-    must(gpurdma_queue_destroy(queue));
+    must(gpurdma_queue_close(queue));
 }
 
 enum { THREADS = 8, ROUNDS = 200 };

@@ -147,6 +147,9 @@ static void structs_may_be_older_or_newer(void)
     } opts = {{.size = sizeof(opts), .context = &opts}, 1};
     must_refuse(EINVAL, "upgrade", gpurdma_copy(region, 0, region, 8, 8, &opts.known, NULL));
     opts.future = 0;
+    opts.known.reserved = 1;
+    must_refuse(EINVAL, "upgrade", gpurdma_copy(region, 0, region, 8, 8, &opts.known, NULL));
+    opts.known.reserved = 0;
     struct {
         struct gpurdma_completion known;
         uint64_t future;

@@ -75,7 +75,7 @@ static void values_and_live_objects_are_completed(void)
     client_open(daemon);
     char id[32];
     snprintf(id, sizeof(id), " %llu ",
-             (unsigned long long)json_number_at(daemon_report(daemon, "clients"), "clients.0.id"));
+             (unsigned long long)json_number_at(daemon_report(daemon, "clients"), "clients.0.client"));
     assert_string_equal(complete(ctl, WORDS("--socket", daemon->socket, "kick", "")), id);
     assert_string_equal(complete(ctl, WORDS("--socket", daemon->socket, "drain", "tc")), " tcp ");
     assert_string_equal(complete(ctl, WORDS("--json", "top", "")), " job client peer rail visitor ");

@@ -88,7 +88,7 @@ static void reload_takes_all_or_nothing_and_drops_nobody(void)
     gpurdma_client *client = client_open(daemon);
     struct buffer *from = buffer_new(client, MEMORY_SHARED, MIB, 1),
                   *to = buffer_new(client, MEMORY_SHARED, MIB, 2);
-    uint64_t id = json_number_at(daemon_report(daemon, "clients"), "clients.0.id");
+    uint64_t id = json_number_at(daemon_report(daemon, "clients"), "clients.0.client");
 
     file_write(file, "log-level = warning\nstaging-bytes = 8M\nadvertise = x:1\n[costs]\ntcp.chunk_ns = 7\n");
     json_t *answer = ask(daemon, WORDS("reload"));
@@ -105,7 +105,7 @@ static void reload_takes_all_or_nothing_and_drops_nobody(void)
     expect_refusal(daemon, WORDS("reload"), "Address already in use");
     file_write(file, "metrics-listen = 127.0.0.1:0\n[tenant a]\nsocket = /proc/none/socket\n");
     expect_refusal(daemon, WORDS("reload"), "/proc/none/socket");
-    assert_true(json_is_null(json_at(daemon_report(daemon, "status"), "metrics")));
+    assert_true(json_is_null(json_at(daemon_report(daemon, "status"), "metrics_listen")));
     assert_string_equal(json_text_at(ask(daemon, WORDS("log-level")), "log_level"), "warning");
     expect_text(daemon_log(daemon), "the old settings stay");
 
@@ -118,7 +118,7 @@ static void reload_takes_all_or_nothing_and_drops_nobody(void)
     wait_until(!strcmp(json_text_at(daemon_report(daemon, "status"), "log_level"), "error"));
     must(copy_now(client, to->region, 0, from->region, 0, MIB, NULL));
     buffer_expect_all(to, 1);
-    assert_int_equal(json_number_at(daemon_report(daemon, "clients"), "clients.0.id"), id);
+    assert_int_equal(json_number_at(daemon_report(daemon, "clients"), "clients.0.client"), id);
 }
 
 static unsigned mode_of(const char *path)
@@ -134,7 +134,7 @@ static void reload_changes_what_listens_or_leaves_it_as_it_was(void)
     const char *tenant = scoped_text("[tenant a]\nsocket = %s\n", guests);
     const char *file = scratch_file("gpurdmad.conf", scoped_text("metrics-listen = 127.0.0.1:0\n%s", tenant));
     struct daemon *daemon = start_with_file(file);
-    const char *address = json_text_at(daemon_report(daemon, "status"), "metrics");
+    const char *address = json_text_at(daemon_report(daemon, "status"), "metrics_listen");
     unsigned first_mode = mode_of(guests);
 
     /* The port that the exporter itself has. */
@@ -172,10 +172,10 @@ static void traffic_shows_by_job_client_peer_and_rail(void)
 {
     const char *file = scratch_file("gpurdmad.conf", "");
     struct daemon *daemon = start_with_file(file), *peer = daemon_start(NULL);
-    assert_true(json_is_null(json_at(daemon_report(daemon, "status"), "metrics")));
+    assert_true(json_is_null(json_at(daemon_report(daemon, "status"), "metrics_listen")));
     file_write(file, "metrics-listen = 127.0.0.1:0\n");
     ask(daemon, WORDS("reload"));
-    const char *address = json_text_at(daemon_report(daemon, "status"), "metrics");
+    const char *address = json_text_at(daemon_report(daemon, "status"), "metrics_listen");
 
     struct buffer *far = buffer_new(client_open(peer), MEMORY_SHARED, MIB, 1);
     gpurdma_client *clients[] = {open_job(daemon, ODD_JOB), open_job(daemon, ODD_JOB)};
@@ -196,7 +196,7 @@ static void traffic_shows_by_job_client_peer_and_rail(void)
              getuid());
     expect_text(text, line);
     expect_text(text, "tenant=\"\"} 1048576\n");
-    expect_text(text, "\ngpurdma_tcp_bytes_sent_total 2097152\n");
+    expect_text(text, "\ngpurdma_tcp_sent_bytes_total 2097152\n");
     expect_text(text, "\ngpurdma_rail_sent_bytes_total{rail=\"tcp\"");
     snprintf(line, sizeof(line), "gpurdma_peer_sent_bytes_total{peer=\"%s\",node=\"%s\"} 2097152\n",
              peer->address, json_text_at(daemon_report(peer, "status"), "node"));
@@ -304,7 +304,7 @@ static void kicked_client_stays_away(void)
     gpurdma_region *attached = attach(other, share(region, READ_WRITE));
     char id[32];
     snprintf(id, sizeof(id), "%llu",
-             (unsigned long long)json_number_at(daemon_report(daemon, "clients"), "clients.0.id"));
+             (unsigned long long)json_number_at(daemon_report(daemon, "clients"), "clients.0.client"));
     expect_refusal(daemon, WORDS("kick", "999"), "there is no client '999'");
     expect_text(output_of_success(daemon_ctl(daemon, WORDS("kick", id))), "kicked client");
 

@@ -132,7 +132,7 @@ static void explaining_waits_for_a_peer_and_names_its_limits(void)
     struct gpurdma_piece pieces[] = {{own, 0, KIB},
                                      {buffer_new(client, MEMORY_MALLOC, MIB, 1)->region, 0, 2 * KIB}};
     struct gpurdma_layout list = {
-        .size = sizeof(list), .kind = GPURDMA_LAYOUT_LIST, .pieces = pieces, .count = 2};
+        .size = sizeof(list), .kind = GPURDMA_LAYOUT_PIECES, .pieces = pieces, .count = 2};
     json_t *first = explanation(dst, list, NULL);
     assert_int_equal(json_number_at(first, "bytes"), KIB);
     assert_int_equal(json_number_at(first, "copy_bytes"), 3 * KIB);
@@ -173,15 +173,15 @@ static void ctl_explains_every_kind_of_side(void)
     struct scene scene = scene_new(&two_nodes, MIB);
     const struct daemon *daemon = scene.near_daemon;
     const char *file = scratch_file("data", "twelve bytes");
-    json_t *put = json_of(daemon, WORDS("explain", scene.token, "malloc", "--dst-piece", "48"));
+    json_t *put = json_of(daemon, WORDS("explain", "malloc", scene.token, "--dst-piece", "48"));
     assert_string_equal(words_at(put, "plan.path"), "staged tcp");
     assert_int_equal(json_number_at(put, "bytes"), MIB / 2 / 48 * 48);
-    assert_int_equal(json_number_at(json_of(daemon, WORDS("explain", "shared", file)), "bytes"), 12);
-    expect_in(text_of(daemon, WORDS("explain", file, "shared", "--size", "1M", "--src-piece", "8")),
+    assert_int_equal(json_number_at(json_of(daemon, WORDS("explain", file, "shared")), "bytes"), 12);
+    expect_in(text_of(daemon, WORDS("explain", "shared", file, "--size", "1M", "--src-piece", "8")),
               "memcpy -> file, source packed by memcpy");
     assert_string_equal(file_text(file), "twelve bytes");
 
-    expect_refusal(daemon, 2, "explain needs DST SRC", WORDS("explain", "shared"));
+    expect_refusal(daemon, 2, "explain needs SRC DST", WORDS("explain", "shared"));
     expect_refusal(daemon, 2, "--src-piece takes", WORDS("explain", "shared", "shared", "--src-piece", "0"));
     expect_refusal(daemon, 1, "name a whole token", WORDS("explain", "shared", "gpu:x"));
     expect_refusal(
@@ -206,7 +206,7 @@ static void calibration_takes_effect_and_can_be_kept(void)
     const char *section = text_of(daemon, WORDS("calibrate", scene.token, "--folder", folder));
     must_sys(rmdir(folder)); /* so nothing was left in it */
     expect_in(section, "\n# verbs was not measured: no RDMA rail");
-    assert_string_equal(json_text_at(json_of(daemon, WORDS("explain", scene.token, "malloc")), "plan.costs"),
+    assert_string_equal(json_text_at(json_of(daemon, WORDS("explain", "malloc", scene.token)), "plan.costs"),
                         "measured");
 
     const struct daemon *configured = daemon_start(

@@ -117,7 +117,7 @@ static void replays_outlive_the_prepared_copy(void)
     freeze(scene->near_daemon->pid);
     for (size_t i = 0; i < ARRAY_SIZE(replays); i++)
         replays[i] = replay(rig, NULL);
-    gpurdma_prepared_free(rig->prepared);
+    gpurdma_prepared_close(rig->prepared);
     const uint64_t offsets[] = {16, 0};
     must(gpurdma_copy_pages(scene->attached, offsets, scene->near->region, offsets, 2, 8, NULL, &later));
     thaw(scene->near_daemon->pid);

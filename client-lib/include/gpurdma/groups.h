@@ -21,9 +21,10 @@
  * To retry, close the group and form a new one. A call that is refused for its own arguments, or with
  * -EAGAIN, breaks nothing, and does not count as made.
  */
-#ifndef GPURDMA_H
-#error "include gpurdma.h instead"
-#endif
+#include "../gpurdma.h"
+
+#ifndef GPURDMA_GROUPS_H
+#define GPURDMA_GROUPS_H
 
 typedef struct gpurdma_group gpurdma_group;
 
@@ -54,8 +55,8 @@ struct gpurdma_group_opts {
     uint64_t join_timeout_ms; /* 0 is five minutes */
     /* For each collective without a timeout_ms of its own, counted from its turn. 0 is ten minutes. */
     uint64_t timeout_ms;
-    unsigned flags;
-    unsigned reserved;
+    unsigned flags;    /* GPURDMA_GROUP_* */
+    unsigned reserved; /* must be 0 */
 };
 
 enum { GPURDMA_GROUP_NO_MAPPING = 1 }; /* this rank shares no memory with others, as if alone on its node */
@@ -166,3 +167,5 @@ int gpurdma_group_algorithm(gpurdma_group *group, size_t count, unsigned type,
                             struct gpurdma_algorithm *algorithm);
 /* "binomial" for GPURDMA_WITHIN_BINOMIAL; "unknown" for any other value. */
 const char *gpurdma_algorithm_name(unsigned algorithm);
+
+#endif

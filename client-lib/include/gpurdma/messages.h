@@ -9,9 +9,10 @@
  *
  * A receive that is cancelled before it has a message takes none. One that has its message is given half a
  * second to finish; after that the message is lost, and its send fails too unless it has succeeded. */
-#ifndef GPURDMA_H
-#error "include gpurdma.h instead"
-#endif
+#include "../gpurdma.h"
+
+#ifndef GPURDMA_MESSAGES_H
+#define GPURDMA_MESSAGES_H
 
 #define GPURDMA_ADDRESS_BYTES 64
 #define GPURDMA_ANY_PEER ((gpurdma_peer)0)
@@ -39,11 +40,11 @@ int gpurdma_endpoint_address(gpurdma_endpoint *endpoint, struct gpurdma_address 
 
 struct gpurdma_endpoint_info {
     size_t size;
-    uint64_t waiting,
-        waiting_bytes;  /* messages that no receive has taken, and their bytes that are kept here */
-    uint64_t copied;    /* large messages, sent or received, that went as planned copies... */
-    uint64_t fell_back; /* ...and those that could not, and went more slowly, with GPURDMA_FELL_BACK */
-    char why[512];      /* the latest of those, with the remedy */
+    uint64_t waiting;       /* messages that no receive has taken... */
+    uint64_t waiting_bytes; /* ...and their bytes that are kept here */
+    uint64_t copied;        /* large messages, sent or received, that went as planned copies... */
+    uint64_t fell_back;     /* ...and those that could not, and went more slowly, with GPURDMA_FELL_BACK */
+    char why[512];          /* the latest of those, with the remedy */
 };
 
 int gpurdma_endpoint_query(gpurdma_endpoint *endpoint, struct gpurdma_endpoint_info *info);
@@ -78,10 +79,11 @@ struct gpurdma_envelope {
     uint64_t tag, data, bytes;
     uint64_t claim; /* 0 unless claimed */
     unsigned flags; /* GPURDMA_HAS_DATA */
+    unsigned reserved;
 };
 
 /* Describes the message that such a receive would take. Returns -ENOMSG if none has come after timeout_ms. */
-int gpurdma_probe(gpurdma_endpoint *endpoint, gpurdma_peer from, unsigned topic, uint64_t tag, uint64_t mask,
+int gpurdma_probe(gpurdma_endpoint *endpoint, gpurdma_peer from, uint64_t tag, uint64_t mask, unsigned topic,
                   unsigned flags, int timeout_ms, struct gpurdma_envelope *envelope);
 /* With no buffers, the message is dropped. */
 int gpurdma_recv_claimed(gpurdma_endpoint *endpoint, uint64_t claim, const struct gpurdma_range *buffers,
@@ -108,3 +110,5 @@ int64_t gpurdma_pipe_put(gpurdma_endpoint *endpoint, gpurdma_peer to, const stru
                          size_t count);
 int64_t gpurdma_pipe_get(gpurdma_endpoint *endpoint, gpurdma_peer from, const struct gpurdma_range *buffers,
                          size_t count);
+
+#endif

@@ -3,9 +3,10 @@
  * A name lives in its publisher's daemon, belongs to the publisher's user and namespace, and vanishes with
  * its client. Others ask for it as "HOST:PORT/name", or on the same node as "name". It is UTF-8 text without
  * control characters, and has no colon before its first slash. */
-#ifndef GPURDMA_H
-#error "include gpurdma.h instead"
-#endif
+#include "../gpurdma.h"
+
+#ifndef GPURDMA_NAMES_H
+#define GPURDMA_NAMES_H
 
 #define GPURDMA_NAME_MAX 256         /* with its NUL */
 #define GPURDMA_NODE_ADDRESS_MAX 264 /* likewise */
@@ -24,3 +25,5 @@ int gpurdma_lookup_endpoint(gpurdma_client *client, const char *name, int timeou
 
 /* The HOST:PORT at which other nodes reach this client's daemon; empty if it serves its own node only. */
 int gpurdma_node_address(gpurdma_client *client, char address[GPURDMA_NODE_ADDRESS_MAX]);
+
+#endif

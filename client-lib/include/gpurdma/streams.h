@@ -14,9 +14,10 @@
  * and the queue is busy until the graph and all its instances are destroyed. Do not run two instances of one
  * graph at once. Once a region is released, replays fail with -EINVAL; once the client is closed, they do
  * nothing. */
-#ifndef GPURDMA_H
-#error "include gpurdma.h instead"
-#endif
+#include "../gpurdma.h"
+
+#ifndef GPURDMA_STREAMS_H
+#define GPURDMA_STREAMS_H
 
 /* Ends once an aligned 64-bit word in a host region of this client's own is at least `value`; the
  * completion's data is the word. The bytes of the copies that signalled it are then visible. `sender` is
@@ -24,3 +25,5 @@
  * end. */
 int gpurdma_wait_signal(gpurdma_region *region, uint64_t offset, uint64_t value, gpurdma_region *sender,
                         const struct gpurdma_copy_opts *opts, gpurdma_request *request);
+
+#endif

@@ -59,7 +59,7 @@ class Pool:
 
 def prefill(client: gpurdma.Client, model: Any, requests: int | None) -> None:
     pool, endpoint = Pool(client, model), client.endpoint()
-    token = client.share(pool.regions, "r")
+    token = client.share_set(pool.regions, "r")
     client.publish("prefill", endpoint)
     for _ in itertools.islice(itertools.count(), requests):
         payload, envelope = endpoint.recv_bytes(tag=REQUEST)
@@ -82,7 +82,7 @@ def decode(client: gpurdma.Client, model: Any, address: str, prompt: list[int], 
     endpoint.send(server, json.dumps(prompt).encode(), REQUEST).wait()
     reply = json.loads(endpoint.recv_bytes(server, REPLY, timeout=PATIENCE)[0])
 
-    theirs = [region.view(pool.shape, model.dtype) for region in client.attach_all(reply["token"])]
+    theirs = [region.view(pool.shape, model.dtype) for region in client.attach_set(reply["token"])]
     pages = pool.take(len(prompt))
     pull = gpurdma.Pages(pool.regions, pages).copy_from(gpurdma.Pages(theirs, reply["pages"]), lease=reply["lease"])
     result = pull.wait()

@@ -35,7 +35,7 @@ def work(index: int, versions: int, trainer: Connection) -> None:
         switches, arrived = client.attach(switches_token), client.alloc(1, "uint64")
         state = model.state_dict()
         slots = [[client.alloc(tensor.shape, tensor.dtype) for tensor in state.values()] for _ in range(SLOTS)]
-        trainer.send((arrived.share(), [client.share(slot, "w") for slot in slots]))
+        trainer.send((arrived.share(), [client.share_set(slot, "w") for slot in slots]))
         answers: list[tuple[int, bytes]] = []
         arrival = arrived.wait_signal(0, 1, sender=switches)
         for version in range(1, versions + 1):
@@ -59,8 +59,8 @@ def train(client: gpurdma.Client, socket: str, workers: list[Connection], versio
         worker.send((socket, switches.share()))
     words, slots = zip(*(worker.recv() for worker in workers))
     arrived = [client.attach(token) for token in words]
-    state = gpurdma.Pieces(client.register_all(list(model.state_dict().values())))
-    pushes = [client.prepare([gpurdma.Pieces(client.attach_all(t)) for t in slot], state) for slot in zip(*slots)]
+    state = gpurdma.Pieces(client.register_batch(list(model.state_dict().values())))
+    pushes = [client.prepare([gpurdma.Pieces(client.attach_set(t)) for t in slot], state) for slot in zip(*slots)]
     right = {}
     for version in range(1, versions + 1):
         batch = torch.randn(32, WIDTH)

@@ -4,7 +4,7 @@ from . import _torch_hook
 from ._native import lib as _lib
 from .client import Client
 from .daemon import Daemon
-from .endpoint import Endpoint, Envelope
+from .endpoint import Endpoint, EndpointInfo, Envelope
 from .errors import (
     AccessError,
     ArgumentError,
@@ -38,6 +38,7 @@ __all__ = [
     "Daemon",
     "DeadlineError",
     "Endpoint",
+    "EndpointInfo",
     "Envelope",
     "Error",
     "Fields",

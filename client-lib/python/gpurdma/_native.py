@@ -31,12 +31,13 @@ _CALLS = """
 last_error:s: version:s: open:i:pp close:v:p node_address:i:pp
 alloc:i:pizpp register_batch:i:ppzup register_file:i:piqqp release:i:p query:i:pp
 share_set:i:pzup revoke:i:ps attach_set:i:psupz token_regions:i:s
-copy_layout:i:pppp fan_out:i:pzppp prepare:i:pzpp replay:i:ppp prepared_free:v:p explain:i:pppup
+copy_layout:i:pppp fan_out:i:pzppp prepare:i:pzpp replay:i:ppp prepared_close:v:p explain:i:pppup
 fetch_add:i:pqqppp compare_swap:i:pqqqppp watch:i:ppp wait_signal:i:pqqppp lease_open:i:pp lease_close:i:pqpp
 cancel:i:pq wait_completion:i:pqip default_queue:p:p queue_poll:i:ppzi queue_fd:i:p
 publish_token:i:pss publish_endpoint:i:ps unpublish:i:ps lookup_token:i:psip lookup_endpoint:i:psip
-endpoint_open:i:ppp endpoint_close:v:p endpoint_address:i:pp peer_of:i:ppp peer_address:i:pqp
-sendv:i:pqqpzpp recvv:i:pqqqpzpp probe:i:pquqquip recv_claimed:i:pqpzpp pipe_put:l:pqpz pipe_get:l:pqpz
+endpoint_open:i:ppp endpoint_close:v:p endpoint_address:i:pp endpoint_query:i:pp
+peer_of:i:ppp peer_address:i:pqp peer_forget:i:pq
+sendv:i:pqqpzpp recvv:i:pqqqpzpp probe:i:pqqquuip recv_claimed:i:pqpzpp pipe_put:l:pqpz pipe_get:l:pqpz
 group_join:i:psiipp group_join_env:i:pspp group_open:i:piipp group_address:i:pp group_connect:i:pp
 group_abort:v:p group_close:v:p group_query:i:pp group_send:i:piqpzpp group_recv:i:piqqpzpp
 allreduce:i:pppzuupp reduce:i:pppzuuipp reduce_scatter:i:pppzuupp broadcast:i:pppzuipp allgather:i:pppzupp

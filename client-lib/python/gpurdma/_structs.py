@@ -17,8 +17,8 @@ REGISTER_NO_STAGED = ATTACH_NO_WAIT = EXPLAIN_JSON = PROBE_CLAIM = GROUP_NO_MAPP
 DURABLE, WITH_DATA, BUFFERED, UNTIL_MATCHED, ON_STREAM = 2, 64, 128, 256, 512
 PACK_SRC, PACK_DST, NO_PACK_SRC, NO_PACK_DST = 4, 8, 16, 32
 SIGNAL_SET, SIGNAL_ADD = 1, 2
-OUTCOME_UNKNOWN, HAS_DATA = 1, 2
-LAYOUT_CONTIGUOUS, LAYOUT_STRIDED, LAYOUT_FIELDS, LAYOUT_PAGES, LAYOUT_LIST = range(5)
+OUTCOME_UNKNOWN, HAS_DATA, FELL_BACK = 1, 2, 4
+LAYOUT_CONTIGUOUS, LAYOUT_STRIDED, LAYOUT_FIELDS, LAYOUT_PAGES, LAYOUT_PIECES = range(5)
 CHANNELS = {"memcpy": 1, "tcp": 2, "verbs": 4, "gpu": 8, "staged": 16, "file": 32}
 WAYS = {"shared": 1, "direct": 2, "ipc": 4, "staged": 8, "file": 16}
 PRIORITIES = {"bulk": -1, "normal": 0, "urgent": 1}
@@ -107,8 +107,12 @@ class EndpointOpts(Sized):
     _fields_ = _fields((c_uint64, "unmatched_bytes"))
 
 
+class EndpointInfo(Sized):
+    _fields_ = _fields((c_uint64, "waiting waiting_bytes copied fell_back"), (c_char * 512, "why"))
+
+
 class Envelope(Sized):
-    _fields_ = _fields((c_uint64, "peer tag data bytes claim"), (c_uint, "flags"))
+    _fields_ = _fields((c_uint64, "peer tag data bytes claim"), (c_uint, "flags reserved"))
 
 
 class Message(Sized):

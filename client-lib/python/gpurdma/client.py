@@ -144,9 +144,9 @@ class Client(Resource):
     def register(self, array: Any, *, allow_staged: bool = True) -> Region:
         """Takes a PyTorch, CuPy or NumPy array, or any buffer. The region spans its first byte to its last.
         A CPU tensor can no longer be resized, as after its numpy()."""
-        return self.register_all([array], allow_staged=allow_staged)[0]
+        return self.register_batch([array], allow_staged=allow_staged)[0]
 
-    def register_all(self, arrays: Sequence[Any], *, allow_staged: bool = True) -> list[Region]:
+    def register_batch(self, arrays: Sequence[Any], *, allow_staged: bool = True) -> list[Region]:
         """All in one call to the daemon, or none."""
         flags = 0 if allow_staged else c.REGISTER_NO_STAGED
         described = [describe(array) for array in arrays]
@@ -174,7 +174,7 @@ class Client(Resource):
             raise error
         return region
 
-    def share(self, regions: Sequence[Region], access: Access = "rw") -> Token:
+    def share_set(self, regions: Sequence[Region], access: Access = "rw") -> Token:
         """One token for an ordered set of regions."""
         submission = Submission(self)
         pointers = (ctypes.c_void_p * len(regions))(*map(submission.use, regions))
@@ -189,7 +189,7 @@ class Client(Resource):
                 region._tokens.add(token)
         return token
 
-    def attach_all(self, token: str) -> list[Region]:
+    def attach_set(self, token: str) -> list[Region]:
         text = encode(token, "token")
         pointers = (ctypes.c_void_p * check(lib.gpurdma_token_regions(text)))()
         forms = getattr(token, "_forms", None) or [None] * len(pointers)
@@ -199,8 +199,8 @@ class Client(Resource):
 
     def attach(self, token: str) -> Region:
         if (count := check(lib.gpurdma_token_regions(encode(token, "token")))) != 1:
-            raise _invalid(f"the token grants {count} regions; use attach_all")
-        return self.attach_all(token)[0]
+            raise _invalid(f"the token grants {count} regions; use attach_set")
+        return self.attach_set(token)[0]
 
     # Copies
 
@@ -246,7 +246,7 @@ class Client(Resource):
             check(lib.gpurdma_lease_open(self._pointer, ctypes.byref(lease)))
         return lease.value
 
-    def close_lease(self, number: int, **options: Unpack[Options]) -> Request:
+    def close_lease(self, number: int, /, **options: Unpack[Options]) -> Request:
         """Once the request has succeeded, copies that name the lease touch nothing."""
         return Submission(self).submit(options, lib.gpurdma_lease_close, self._pointer, word(number, "lease"))
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _structs as c
 from ._arrays import dense, finish_pending_work
-from ._native import check, lib, word
+from ._native import check, decode, lib, word
 from ._resource import Resource, free_once, require_kind, slices, using
 from .errors import _error, _invalid
 from .options import Options, Submission
@@ -32,6 +32,18 @@ class Envelope:
     claim: int
 
 
+@dataclass(frozen=True, slots=True)
+class EndpointInfo:
+    """Messages that no receive has taken, large ones that went as copies, and those that could not, with the latest
+    cause."""
+
+    waiting: int
+    waiting_bytes: int
+    copied: int
+    fell_back: int
+    why: str
+
+
 def _address(address: bytes) -> Any:
     if len(address) != c.ADDRESS_BYTES:
         raise _invalid(f"an address has {c.ADDRESS_BYTES} bytes, and this has {len(address)}")
@@ -51,7 +63,7 @@ def _ranges(submission: Submission, buffers: Any, written: bool) -> tuple[Any, i
 
 
 class Endpoint(Resource):
-    """A peer is another endpoint's address, or the number that a result or peer() gave for it. Buffers are
+    """A peer is another endpoint's address, or the number that a result or peer_of() gave for it. Buffers are
     contiguous arrays, GPU or host, or lists of them. A tag of None matches any."""
 
     _kind = "endpoint"
@@ -70,20 +82,31 @@ class Endpoint(Resource):
     def _free(self) -> None:
         free_once(lib.gpurdma_endpoint_close, self._unfreed)
 
-    def peer(self, address: bytes) -> int:
+    def info(self) -> EndpointInfo:
+        info = c.EndpointInfo()
+        with using(self):
+            check(lib.gpurdma_endpoint_query(self._pointer, ctypes.byref(info)))
+        return EndpointInfo(info.waiting, info.waiting_bytes, info.copied, info.fell_back, decode(info.why))
+
+    def peer_of(self, address: bytes) -> int:
         number = ctypes.c_uint64()
         with using(self):
             check(lib.gpurdma_peer_of(self._pointer, _address(address), ctypes.byref(number)))
         return number.value
 
-    def address_of(self, peer: int) -> bytes:
+    def peer_address(self, peer: int) -> bytes:
         address = c.Address()
         with using(self):
             check(lib.gpurdma_peer_address(self._pointer, word(peer, "peer"), ctypes.byref(address)))
         return bytes(address)
 
+    def peer_forget(self, peer: int) -> None:
+        """Undoes peer_of, or a call that was given the address, so that the number can go once its peer has."""
+        with using(self):
+            check(lib.gpurdma_peer_forget(self._pointer, word(peer, "peer")))
+
     def _peer(self, peer: int | bytes | None) -> int:
-        return 0 if peer is None else self.peer(peer) if isinstance(peer, bytes) else word(peer, "peer")
+        return 0 if peer is None else self.peer_of(peer) if isinstance(peer, bytes) else word(peer, "peer")
 
     def send(self, to: int | bytes, buffer: Any, tag: int = 0, **options: Unpack[Options]) -> Request:
         submission = Submission(self._client)
@@ -98,18 +121,18 @@ class Endpoint(Resource):
     def recv(
         self,
         buffer: Any,
-        source: int | bytes | None = None,
+        sender: int | bytes | None = None,
         tag: int | None = None,
         mask: int = c.EXACT_TAG,
         **options: Unpack[Options],
     ) -> Request:
         submission = Submission(self._client)
-        arguments = (submission.use(self, self._kind), self._peer(source), *_selector(tag, mask))
+        arguments = (submission.use(self, self._kind), self._peer(sender), *_selector(tag, mask))
         return submission.submit(options, lib.gpurdma_recvv, *arguments, *_ranges(submission, buffer, True))
 
     def probe(
         self,
-        source: int | bytes | None = None,
+        sender: int | bytes | None = None,
         tag: int | None = None,
         mask: int = c.EXACT_TAG,
         *,
@@ -119,7 +142,7 @@ class Endpoint(Resource):
     ) -> Envelope | None:
         """The message that such a receive would take, or None if there is none after `timeout` seconds."""
         found, flags = c.Envelope(), c.PROBE_CLAIM if claim else 0
-        selector = (self._peer(source), word(topic, "topic", 32), *_selector(tag, mask))
+        selector = (self._peer(sender), *_selector(tag, mask), word(topic, "topic", 32))
         for timeout_ms in slices(timeout):
             with using(self):
                 status = lib.gpurdma_probe(self._pointer, *selector, flags, timeout_ms, ctypes.byref(found))
@@ -139,10 +162,10 @@ class Endpoint(Resource):
         return submission.submit(options, lib.gpurdma_recv_claimed, *arguments)
 
     def recv_bytes(
-        self, source: int | bytes | None = None, tag: int | None = None, *, timeout: float | None = None
+        self, sender: int | bytes | None = None, tag: int | None = None, *, timeout: float | None = None
     ) -> tuple[bytes, Envelope]:
         """Waits for a message of any size."""
-        envelope = self.probe(source, tag, claim=True, timeout=timeout)
+        envelope = self.probe(sender, tag, claim=True, timeout=timeout)
         if envelope is None:
             raise _error(errno.ETIMEDOUT, f"no such message has come in {timeout} s; check the sender and the tag")
         payload = bytearray(envelope.nbytes)
@@ -160,5 +183,5 @@ class Endpoint(Resource):
         """Writes to the pair's byte stream without waiting, and returns how many bytes it took."""
         return self._pipe(lib.gpurdma_pipe_put, to, buffer, False)
 
-    def pipe_get(self, source: int | bytes, buffer: Any) -> int:
-        return self._pipe(lib.gpurdma_pipe_get, source, buffer, True)
+    def pipe_get(self, sender: int | bytes, buffer: Any) -> int:
+        return self._pipe(lib.gpurdma_pipe_get, sender, buffer, True)

@@ -235,11 +235,11 @@ class Group(Resource):
     def _is_root(self, root: int) -> bool:
         return word(root, "root", 31) == self.rank
 
-    def allreduce(self, source: Any, op: Operation = "sum", out: Any = None, **options: Unpack[Options]) -> Request:
+    def allreduce(self, source: Any, op: Operation = "sum", *, out: Any = None, **options: Unpack[Options]) -> Request:
         return self._run(lib.gpurdma_allreduce, source if out is None else out, source, (1, 1), options, op=op)
 
     def reduce(
-        self, source: Any, root: int, op: Operation = "sum", out: Any = None, **options: Unpack[Options]
+        self, source: Any, root: int, op: Operation = "sum", *, out: Any = None, **options: Unpack[Options]
     ) -> Request:
         blocks = (self._is_root(root), 1)
         return self._run(lib.gpurdma_reduce, source if out is None else out, source, blocks, options, root, op=op)
@@ -247,8 +247,8 @@ class Group(Resource):
     def reduce_scatter(self, out: Any, source: Any, op: Operation = "sum", **options: Unpack[Options]) -> Request:
         return self._run(lib.gpurdma_reduce_scatter, out, source, (1, self.size), options, op=op)
 
-    def broadcast(self, source: Any, root: int, **options: Unpack[Options]) -> Request:
-        return self._run(lib.gpurdma_broadcast, source, source, (1, self._is_root(root)), options, root)
+    def broadcast(self, buffer: Any, root: int, **options: Unpack[Options]) -> Request:
+        return self._run(lib.gpurdma_broadcast, buffer, buffer, (1, self._is_root(root)), options, root)
 
     def allgather(self, out: Any, source: Any, **options: Unpack[Options]) -> Request:
         return self._run(lib.gpurdma_allgather, out, source, (self.size, 1), options)
@@ -270,12 +270,14 @@ class Group(Resource):
             raise _invalid(f"the counts {counts.view('int64')} are not one a rank, or leave the shape {array.shape}")
         return counts * array.dtype.itemsize
 
-    def alltoallv(self, out: Any, out_counts: Any, source: Any, counts: Any, **options: Unpack[Options]) -> Request:
+    def alltoallv(
+        self, out: Any, out_counts: Any, source: Any, source_counts: Any, **options: Unpack[Options]
+    ) -> Request:
         """The blocks lie end to end, and their counts are in elements."""
         output, origin = dense(out, "output", True), dense(source, "input", False)
         if output.dtype != origin.dtype:
             raise _invalid(f"the types differ: the output is {output.dtype.name}, the input {origin.dtype.name}")
-        into, out_of = self._block_bytes(output, out_counts), self._block_bytes(origin, counts)
+        into, out_of = self._block_bytes(output, out_counts), self._block_bytes(origin, source_counts)
         sides = (output.address, into.ctypes.data, None, origin.address, out_of.ctypes.data, None)
         return self._start(lib.gpurdma_alltoallv, [output, origin], options, *sides, _TYPES["uint8"])
 
@@ -288,9 +290,14 @@ class Group(Resource):
         return self._start(lib.gpurdma_group_send, [array], options, *arguments)
 
     def recv(
-        self, buffer: Any, source: int | None = None, tag: int | None = None, **options: Unpack[Options]
+        self,
+        buffer: Any,
+        sender: int | None = None,
+        tag: int | None = None,
+        mask: int = c.EXACT_TAG,
+        **options: Unpack[Options],
     ) -> Request:
         """The result's peer is the sender's rank."""
-        array, rank = dense(buffer, "buffer", True), -1 if source is None else word(source, "rank", 31)
-        arguments = (rank, *_selector(tag, c.EXACT_TAG), array.address, array.span)
+        array, rank = dense(buffer, "buffer", True), -1 if sender is None else word(sender, "rank", 31)
+        arguments = (rank, *_selector(tag, mask), array.address, array.span)
         return self._start(lib.gpurdma_group_recv, [array], options, *arguments)

@@ -206,7 +206,7 @@ class Pieces(_Table):
         pointers = [submission.use(region) for region in self._regions]
         if not self.nbytes:
             return c.Layout(region=pointers[0])
-        return c.Layout(kind=c.LAYOUT_LIST, pieces=self._table.ctypes.data, count=len(self._table))
+        return c.Layout(kind=c.LAYOUT_PIECES, pieces=self._table.ctypes.data, count=len(self._table))
 
 
 class Fields(_Table):

@@ -47,7 +47,7 @@ class Prepared(Resource):
                 super().__init__(pointer.value or 0, client)
 
     def _free(self) -> None:
-        free_once(lib.gpurdma_prepared_free, self._unfreed)
+        free_once(lib.gpurdma_prepared_close, self._unfreed)
         for region in self._own_regions:
             region._close_now()
         self._arrays = []

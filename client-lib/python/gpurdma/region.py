@@ -139,7 +139,7 @@ class Region(Resource, View):
         return view
 
     def share(self, access: Access = "rw") -> Token:
-        return self._client.share([self], access)
+        return self._client.share_set([self], access)
 
     def revoke(self, token: str) -> None:
         """Once it returns, nobody reads or writes through the token."""

@@ -28,7 +28,8 @@ _CHANNEL_NAMES = {bit: name for name, bit in c.CHANNELS.items()}
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """What a request has done. The last three are a message's, but `data` is also an atomic's previous value."""
+    """What a request has done. From `peer` on they are a message's, but `data` is also an atomic's previous value.
+    Endpoint.info says why a large message fell back to a slower way."""
 
     nbytes: int
     path: tuple[str, ...]
@@ -36,6 +37,7 @@ class Result:
     peer: int
     tag: int
     data: int | None
+    fell_back: bool
 
 
 class Request:
@@ -65,7 +67,8 @@ class Request:
         data = done.data if done.flags & c.HAS_DATA else None
         if self._previous is not None:
             data = self._previous.value or done.data
-        return Result(done.bytes, path, (done.finished_ns - done.started_ns) / 1e9, done.peer, done.tag, data)
+        seconds = (done.finished_ns - done.started_ns) / 1e9
+        return Result(done.bytes, path, seconds, done.peer, done.tag, data, bool(done.flags & c.FELL_BACK))
 
     def _finish(self, done: c.Completion, message: str) -> None:
         """May run twice, also on two threads at once."""

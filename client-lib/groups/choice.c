@@ -100,7 +100,7 @@ int gpurdma_group_algorithm(gpurdma_group *group, size_t count, unsigned type,
 const char *gpurdma_algorithm_name(unsigned algorithm)
 {
     static const char *const names[] = {
-        [GPURDMA_AUTOMATIC] = "automatic",      [GPURDMA_WITHIN_SHARED_BUFFER] = "shared buffer",
+        [GPURDMA_AUTOMATIC] = "automatic",      [GPURDMA_WITHIN_SHARED_BUFFER] = "shared-buffer",
         [GPURDMA_WITHIN_BINOMIAL] = "binomial", [GPURDMA_WITHIN_SLICES] = "slices",
         [GPURDMA_ACROSS_LATENCY] = "latency",   [GPURDMA_ACROSS_BANDWIDTH] = "bandwidth",
     };

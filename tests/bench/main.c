@@ -108,10 +108,11 @@ static void check_group(const char *group)
     for (size_t i = 0; i < ARRAY_SIZE(parts); i++) {
         if (strcmp(parts[i].group, group) == 0)
             return;
-        if (i == 0 || strcmp(parts[i].group, parts[i - 1].group) != 0)
+        if (!strstr(known, parts[i].group))
             known = scoped_text("%s %s", known, parts[i].group);
     }
-    fprintf(stderr, "bench: there is no group '%s'; choose from:%s\n", group, known);
+    fprintf(stderr, "bench: there is no group '%s'; choose from:%s; or run make bench B=python\n", group,
+            known);
     exit(2);
 }
 

@@ -93,7 +93,7 @@ static void get_and_check(struct rig *rig)
 static const char *explanation(const struct scene *scene)
 {
     const char *token = share(scene->far->region, READ_WRITE);
-    return daemon_ctl(scene->near_daemon, WORDS("explain", token, "shared")).out;
+    return daemon_ctl(scene->near_daemon, WORDS("explain", "shared", token)).out;
 }
 
 static void drain(const struct daemon *daemon, const char *verb, const char *rail)

@@ -24,7 +24,7 @@ static const struct view {
     const char *identity[4];
     const char *columns[10];
 } views[] = {
-    {"jobs", {"job", "uid", "socket"}, {"uid", "clients", REQUEST_COLUMNS, "job"}},
+    {"jobs", {"job", "uid", "socket_name"}, {"uid", "clients", REQUEST_COLUMNS, "job"}},
     {"clients", {"client"}, {"client", "pid", "uid", REQUEST_COLUMNS, "job"}},
     {"peers", {"node"}, {"peer", "up", TRAFFIC_COLUMNS}},
     {"rails", {"name", "address"}, {"name", "channel", "drained", TRAFFIC_COLUMNS}},

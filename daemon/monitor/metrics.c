@@ -50,7 +50,7 @@ static const struct metric traffic_metrics[] = {
 
 /* Prometheus gives the label "job" a value of its own. */
 static const struct family families[] = {
-    {"jobs", "job_", {{"job_name", "job"}, {"uid", "uid"}, {"socket", "socket"}}, request_metrics},
+    {"jobs", "job_", {{"job_name", "job"}, {"uid", "uid"}, {"socket_name", "socket_name"}}, request_metrics},
     {"clients",
      "client_",
      {{"client", "client"}, {"pid", "pid"}, {"uid", "uid"}, {"job_name", "job"}, {"tenant", "tenant"}},

@@ -126,8 +126,9 @@ static json_t *list_jobs(struct node *node, const struct tenant *viewer)
     for (const struct job *job = node->monitor->jobs; job; job = job->hh.next) {
         if (viewer && !tenant_may_see_user(viewer, job->key.socket, (uid_t)job->key.uid))
             continue;
-        json_t *row = json_pack("{ss sI ss sI}", "job", job->key.label, "uid", (json_int_t)job->key.uid,
-                                "socket", job->key.socket->name, "clients", (json_int_t)job->now.clients);
+        json_t *row =
+            json_pack("{ss sI ss sI}", "job", job->key.label, "uid", (json_int_t)job->key.uid, "socket_name",
+                      job->key.socket->name, "clients", (json_int_t)job->now.clients);
         json_array_append_new(rows, with_totals(row, &job->now));
     }
     return rows;

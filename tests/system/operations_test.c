@@ -192,7 +192,7 @@ static void traffic_shows_by_job_client_peer_and_rail(void)
     expect_text(text, "HTTP/1.1 200 OK\r\n");
     snprintf(line, sizeof(line),
              "# TYPE gpurdma_job_bytes_total counter\ngpurdma_job_bytes_total{job_name="
-             "\"a\\\"b\\\\c?[2J\",uid=\"%u\",socket=\"default\"} 2097152\n",
+             "\"a\\\"b\\\\c?[2J\",uid=\"%u\",socket_name=\"default\"} 2097152\n",
              getuid());
     expect_text(text, line);
     expect_text(text, "tenant=\"\"} 1048576\n");

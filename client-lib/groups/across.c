@@ -96,6 +96,34 @@ static void exchange_parts(const struct trip *trip)
     lane_settle(trip->lane);
 }
 
+/* Between two nodes, a swap sends no more than handing parts round does, and takes one step. */
+static void exchange_wholes(const struct trip *trip)
+{
+    const struct exchange *exchange = trip->exchange;
+    unsigned me = trip->group->node, other = 1 - me;
+    receive_from(trip, other, STAGE_SHARES, trip->arrivals, exchange->count * trip->width);
+    send_to(trip, other, STAGE_SHARES, exchange->share, exchange->count * trip->width);
+    lane_settle(trip->lane);
+    struct reduction reduction;
+    reduction_begin(&reduction, trip->group, exchange->count);
+    for (unsigned node = 0; node < 2; node++)
+        reduction_read(&reduction, node == me ? exchange->share : trip->arrivals, holds_partials(trip, node));
+    if (exchange->output)
+        reduction_deliver(&reduction, exchange->output);
+    else
+        reduction_write(&reduction, exchange->result, false);
+    lane_reduce(trip->lane, &reduction, trip->group->run.on_gpu);
+}
+
+bool exchange_swaps(const gpurdma_group *group)
+{
+    const struct signature *signature = &group->run.call->signature;
+    bool widens = group->widest_node > 1 &&
+                  reduce_partial_bytes(signature->type, signature->op) > reduce_type_bytes(signature->type);
+    return group->run.across == GPURDMA_ACROSS_BANDWIDTH && group->node_count == 2 &&
+           signature->kind == ALLREDUCE && !widens;
+}
+
 static void fold_pair(const struct trip *trip, bool own_first, bool last)
 {
     struct reduction reduction;
@@ -160,6 +188,8 @@ void exchange_across(struct lane *lane, const struct exchange *exchange)
     };
     if (group->run.across == GPURDMA_ACROSS_LATENCY)
         exchange_doubling(&trip);
+    else if (exchange_swaps(group))
+        exchange_wholes(&trip);
     else
         exchange_parts(&trip);
 }

@@ -102,7 +102,7 @@ struct exchange {
     const uint8_t *share;
     uint8_t *result;
     /* Optional, for GPURDMA_ACROSS_BANDWIDTH: the caller's buffers, for the part that this node folds. It is
-     * read from the input instead of the share, and written to the output as well as the result. */
+     * read from the input instead of the share, and written to the output too. */
     const uint8_t *input;
     uint8_t *output;
 };
@@ -112,6 +112,9 @@ static inline int captain_of(const gpurdma_group *group, unsigned node, uint64_t
     return node_rank(group, node, (unsigned)(rotation % group->nodes[node].size));
 }
 
+/* Whether the nodes swap their whole shares. Each then folds all of the chunk, into the output if there is
+ * one and else into the result. */
+bool exchange_swaps(const gpurdma_group *group);
 void exchange_across(struct lane *lane, const struct exchange *exchange);
 /* Ends on no rank before every rank has reached it, in the same collective. */
 void barrier_across(struct lane *lane);

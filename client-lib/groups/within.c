@@ -116,14 +116,17 @@ static void plan_only_rank_of_node(const struct chunk *chunk)
     uint8_t *area = area_of(chunk->lane, 0, AREA_INPUT);
     struct exchange whole = exchange_of(chunk, chunk->run->direct ? own_input(chunk) : area, area);
     struct span kept = {0};
-    if (chunk->run->across == GPURDMA_ACROSS_BANDWIDTH)
+    bool swaps = exchange_swaps(chunk->group);
+    if (swaps)
+        kept = kept_of(chunk, (struct span){0, chunk->count});
+    else if (chunk->run->across == GPURDMA_ACROSS_BANDWIDTH)
         kept = kept_of(chunk, part_of(chunk->count, chunk->group->node_count, chunk->group->node));
     if (kept.bytes > 0) {
         whole.input = own_input(chunk);
         whole.output = wants_result(chunk, 0) ? own_output(chunk) : NULL;
     }
     if (!chunk->run->direct)
-        stage_all_but(chunk, area, kept);
+        stage_all_but(chunk, area, swaps ? (struct span){0} : kept);
     exchange_across(chunk->lane, &whole);
     deliver_all_but(chunk, area, kept);
 }

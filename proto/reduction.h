@@ -30,7 +30,6 @@ enum reduce_op { REDUCE_SUM, REDUCE_PRODUCT, REDUCE_MIN, REDUCE_MAX, REDUCE_AVER
 
 #define REDUCE_INPUTS_MAX 16U /* more take several steps, through a partial */
 #define REDUCE_OUTPUTS_MAX 16U
-#define REDUCE_RANKS_MAX (1U << 23)
 
 /* Only the first input_count and output_count pointers are read. They may have any alignment. An output may
  * be the very same memory as an input whose elements are as wide, and otherwise overlaps none. */

@@ -72,7 +72,7 @@ static int carry_out(gpurdma_group *group, struct exchange *exchange, uint64_t d
     return status == -ECANCELED ? -ETIMEDOUT : status;
 }
 
-bool rendezvous_fail(struct rendezvous *rendezvous, const struct fault *fault)
+static bool rendezvous_fail(struct rendezvous *rendezvous, const struct fault *fault)
 {
     progress_lock(rendezvous->group->progress);
     group_adopt_fault(rendezvous->group, fault);

@@ -12,7 +12,6 @@ struct rendezvous {
     struct card *cards; /* by rank */
 };
 
-bool rendezvous_fail(struct rendezvous *rendezvous, const struct fault *fault);
 /* The same with the thread's last error. */
 bool rendezvous_fail_here(struct rendezvous *rendezvous, int status);
 

@@ -119,12 +119,6 @@ void local_fail(struct progress *progress, struct local *local, enum cause cause
     local_end(progress, local, cause);
 }
 
-struct local *local_find(struct progress *progress, gpurdma_request request)
-{
-    struct local *local = locals_find_unretired(&progress->locals, request);
-    return local && local->state == SLOT_RUNNING ? local : NULL;
-}
-
 static int compare_texts(const void *a, const void *b)
 {
     return strcmp(a, b);

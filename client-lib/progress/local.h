@@ -73,8 +73,6 @@ void local_discard(struct progress *progress, struct local *local);
  */
 void local_fail(struct progress *progress, struct local *local, enum cause cause, const char *format, ...)
     __attribute__((format(printf, 4, 5), cold));
-/* The running request with this id, or NULL. */
-struct local *local_find(struct progress *progress, gpurdma_request request);
 
 /* The rare halves of local_begin and local_end. */
 int local_prepare(struct progress *progress, const struct gpurdma_copy_opts *opts);

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "daemon/control/client.h"
+#include "daemon/memory/bounds.h"
 
 #define LAYOUT_SLACK 4096U /* for headers, dimensions and fields */
 /* The layouts of sections and fan-outs are read when their request arrives, so queued ones add up. */
@@ -56,28 +57,12 @@ static enum cause read_arena(struct side *side, struct client *client, uint64_t 
                                                                                      : CAUSE_INVALID;
 }
 
-/* For an extent that fits its region. Other layouts than lists can have any number of pieces to walk. */
-static enum cause check_bounds(const struct handle *handle, struct extent extent, uint64_t size)
-{
-    struct bounds bounds = handle_bounds(handle);
-    if (likely(!bounds.bytes))
-        return CAUSE_NONE;
-    if (extent.layout && extent.layout->kind != LAYOUT_LIST)
-        return CAUSE_RANGE;
-    struct cursor cursor;
-    cursor_start(&cursor, extent, size);
-    for (uint64_t offset, bytes; (bytes = cursor_next(&cursor, UINT64_MAX, &offset));)
-        if (!range_fits(offset - bounds.offset, bytes, bounds.bytes))
-            return CAUSE_RANGE;
-    return CAUSE_NONE;
-}
-
 enum cause side_fetch_layout(struct side *side, struct client *client, uint32_t bytes, uint64_t size)
 {
     enum cause cause = read_arena(side, client, side->extent.position, bytes, size, 2 * sizeof(uint64_t));
     if (!cause)
         cause = extent_decode(side->blob->words, bytes, size, side->region->size, &side->extent);
-    return cause ? cause : check_bounds(side->handle, side->extent, size);
+    return cause ? cause : bounds_check(handle_bounds(side->handle), side->extent, size);
 }
 
 static bool sections_are_sound(const struct sections *sections, uint64_t size)
@@ -179,7 +164,7 @@ enum cause side_check(const struct side *side, uint64_t size)
 {
     if (!side->spanned)
         return extent_check(side->extent, size, side->region->size)
-                   ?: check_bounds(side->handle, side->extent, size);
+                   ?: bounds_check(handle_bounds(side->handle), side->extent, size);
     const struct sections *sections = side->spanned->sections;
     uint64_t begin = 0, fits_in = UINT64_MAX;
     for (uint32_t i = 0; i < sections->count; begin = sections->entries[i++].end) {
@@ -189,7 +174,7 @@ enum cause side_check(const struct side *side, uint64_t size)
         uint64_t bytes = sections->entries[i].end - begin;
         enum cause cause =
             sections->repeat && limit >= fits_in ? CAUSE_NONE : extent_check(section.extent, bytes, limit);
-        if (cause || (cause = check_bounds(section.handle, section.extent, bytes)))
+        if (cause || (cause = bounds_check(handle_bounds(section.handle), section.extent, bytes)))
             return cause;
         fits_in = MIN(fits_in, limit);
     }

@@ -82,7 +82,8 @@ static enum cause apply(struct lane *lane, const struct frame_atomic *call, stru
     struct region *region = target.place.region;
     if (call->kind == ATOMIC_NONE || call->kind > ATOMIC_COMPARE_SWAP)
         return CAUSE_INVALID;
-    if (!range_fits(call->offset, sizeof(uint64_t), region->size))
+    if (!range_fits(call->offset, sizeof(uint64_t), region->size) ||
+        target.grant->members[call->target.member].bounds.bytes)
         return CAUSE_RANGE;
     if (!region_is_word(region, call->offset))
         return CAUSE_BAD_WORD;

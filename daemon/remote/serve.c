@@ -1,5 +1,6 @@
 #include "daemon/remote/serve.h"
 
+#include "daemon/memory/bounds.h"
 #include "daemon/pairs/pairs.h"
 #include "daemon/peers/link.h"
 #include "daemon/remote/atomics.h"
@@ -30,8 +31,11 @@ enum cause serve_find_extent(struct lane *lane, const struct frame_target *call,
     if (!call->frame.size || call->frame.size > WIRE_CHUNK_MAX ||
         call->frame.length - sizeof(*call) > EXTENT_BYTES_MAX)
         return CAUSE_INVALID;
-    return extent_decode(call + 1, call->frame.length - sizeof(*call), call->frame.size,
-                         target->place.region->size, &target->place.extent);
+    cause = extent_decode(call + 1, call->frame.length - sizeof(*call), call->frame.size,
+                          target->place.region->size, &target->place.extent);
+    return cause
+               ?: bounds_check(target->grant->members[call->member].bounds, target->place.extent,
+                               call->frame.size);
 }
 
 enum cause serve_enter(struct lane *lane, const struct frame_target *call, unsigned access,

@@ -33,8 +33,8 @@ two regions. The node's daemon does the work, so a program needs no RDMA device 
 *gpurdma_wait*, *gpurdma_queue_poll*, *gpurdma_cancel*
 	Every accepted request ends exactly once. Success means that the bytes are in place.
 
-The headers are the reference: _gpurdma.h_ for these calls, and those in _gpurdma/_ for messages, names, groups and
-CUDA streams.
+The headers are the reference: _gpurdma.h_ for these calls, and those in _gpurdma/_ for messages, names, groups, CUDA
+streams and device queues.
 
 # RETURN VALUE
 
@@ -48,6 +48,9 @@ cause and the remedy.
 
 *GPURDMA_NAMESPACE*
 	The namespace of the client's names and groups.
+
+*GPURDMA_ROOT*
+	The HOST:PORT of rank 0's daemon, for *gpurdma_group_join_env*.
 
 # EXAMPLE
 

@@ -20,7 +20,7 @@ error is one object on one line. *--help* lists each verb's options, and *--vers
 	The daemon's state and counters. This is the default.
 
 *top* [job|client|peer|rail|visitor]
-	Live rates. On a terminal the keys j, c, p, r and a choose the view, and q quits.
+	Live rates. On a terminal the keys j, c, p, r, v and a choose the view, and q quits.
 
 *recent*
 	The latest slow and failed requests.
@@ -45,8 +45,8 @@ error is one object on one line. *--help* lists each verb's options, and *--vers
 
 # CHECKING
 
-*doctor*
-	Check the node and the daemon, and say how to mend what is wrong.
+*doctor* [_HOST:PORT_]
+	Check the node, the daemon and its peers, and say how to mend what is wrong.
 
 *ping* _HOST:PORT_
 	A round trip from this node's daemon to another.

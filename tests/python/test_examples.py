@@ -7,7 +7,9 @@ from pathlib import Path
 from unittest import mock
 
 import huggingface_hub
+import manual
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parents[2] / "client-lib/python/examples"
 PROMPT = (
@@ -50,6 +52,16 @@ def output_of(started):
     process.join(280)
     assert process.exitcode == 0, output.read_text()
     return output.read_text()
+
+
+@pytest.mark.parametrize("block", manual.blocks("python run"), ids=str)
+def test_runs_from_the_manual(block, daemons, monkeypatch, capsys):
+    """With a daemon, and as the only rank of a launcher."""
+    monkeypatch.setenv("GPURDMA_SOCKET", daemons[0].socket)
+    alone = iter([(torch.distributed.HashStore(), 0, 1)])
+    monkeypatch.setattr(torch.distributed.distributed_c10d, "rendezvous", lambda *_, **__: alone)
+    exec(compile("\n" * block.line + block.text, block.page, "exec"), {"__name__": "__main__"})
+    assert capsys.readouterr().out == (manual.output_after(block) or "")
 
 
 def test_decoding_from_a_pulled_kv_cache_gives_the_same_tokens(daemons, start):

@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import manual
 import pytest
 
 import gpurdma
@@ -50,8 +51,8 @@ def install(what, folder, **changes):
 
 
 def check_the_readme(python, folder):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert run(python, "-c", example, folder=folder) == "[[2.0, 3.0], [10.0, 11.0], [18.0, 19.0], [26.0, 27.0]]\n"
+    (example,) = (block for block in manual.blocks_of("README.md") if block.kind == "python run")
+    assert run(python, "-c", example.text, folder=folder) == manual.output_after(example)
 
 
 def check_the_agent(python, folder):

@@ -1,6 +1,6 @@
 /* Device queues, through which running kernels copy and notify. This is the host's part, which gpurdma.h
  * includes; the kernels' is gpurdma_device.cuh. The daemon drains the queues and drives the NIC. */
-#include "../gpurdma.h"
+#include "gpurdma.h"
 
 #ifndef GPURDMA_DEVICE_H
 #define GPURDMA_DEVICE_H

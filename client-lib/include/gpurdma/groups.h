@@ -21,7 +21,7 @@
  * To retry, close the group and form a new one. A call that is refused for its own arguments, or with
  * -EAGAIN, breaks nothing, and does not count as made.
  */
-#include "../gpurdma.h"
+#include "gpurdma.h"
 
 #ifndef GPURDMA_GROUPS_H
 #define GPURDMA_GROUPS_H

@@ -10,11 +10,11 @@
  *
  * While the stream is being captured, gpurdma_replay with NULL requests puts the copy into the graph; every
  * other call gives -EOPNOTSUPP. Each launch of the graph then replays it, with a deadline from its turn, and
- * each failure appears in the options' queue. The copy belongs to the graph: the prepared one may be freed,
+ * each failure appears in the options' queue. The copy belongs to the graph: the prepared one may be closed,
  * and the queue is busy until the graph and all its instances are destroyed. Do not run two instances of one
  * graph at once. Once a region is released, replays fail with -EINVAL; once the client is closed, they do
  * nothing. */
-#include "../gpurdma.h"
+#include "gpurdma.h"
 
 #ifndef GPURDMA_STREAMS_H
 #define GPURDMA_STREAMS_H

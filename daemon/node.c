@@ -64,7 +64,6 @@ void node_close(struct node *node)
     peers_close(node);
     mailbox_drain(node);
     nics_close(node);
-    verbs_close(node);
     agent_close(node);
     mailbox_drain(node);
     monitor_close(node);
@@ -76,6 +75,8 @@ void node_close(struct node *node)
     free(node->pool);
     free(node->trace);
     node_unlock(node);
+    /* The kernel may hold this up, so the ports and the sockets' locks are already free for a successor. */
+    verbs_close(node);
     mailbox_close(node);
     engine_close(node);
     /* A closed TLS stream lives on until its deferred callback has had its turn. */

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "daemon/base/log.h"
 #include "daemon/channels/verbs/verbs.h"
@@ -33,7 +34,14 @@ static struct region *try_size(struct node *node, uint64_t size, struct failure 
     return NULL;
 }
 
-/* As large as configured, or as locked memory allows. */
+/* Most of the locked memory stays for clients, whose smallest staged region takes their bounce slots. */
+static uint64_t share_of_locked_memory(void)
+{
+    struct rlimit limit;
+    return getrlimit(RLIMIT_MEMLOCK, &limit) == 0 ? limit.rlim_cur / 4 : UINT64_MAX;
+}
+
+/* As large as configured, or else what locked memory can spare. */
 static void make(struct work *work)
 {
     struct making *making = container_of(work, struct making, work);
@@ -43,7 +51,7 @@ static void make(struct work *work)
         if (making->region || making->failure.cause != CAUSE_MEMLOCK || size <= step)
             return;
         log_warning("trying a smaller staging pool: %s", making->failure.text);
-        size = MAX(size, 2 * step);
+        size = MAX(MIN(size, 2 * share_of_locked_memory()), 2 * step);
     }
 }
 

@@ -1,6 +1,7 @@
 #include "daemon/rails/cpus.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -49,7 +50,7 @@ bool cpus_want_threads(const struct node *node)
         return options->threads == THREADS_YES;
     cpu_set_t cpus;
     engine_cpus(node, &cpus);
-    unsigned threads = 1 + MAX(interface_count(node), 1);
+    unsigned threads = 1 + MAX(MAX(interface_count(node), node->rail_count), 1); /* RDMA or TCP is busy */
     return (unsigned)CPU_COUNT(&cpus) >= threads * (options->engine_cpus ? 1 : SHARED_CPUS_EACH_THREAD);
 }
 
@@ -65,7 +66,7 @@ int cpus_place_engine(struct node *node, struct failure *failure)
                        node->options.rails.engine_cpus);
 }
 
-void cpus_of_rail(const struct node *node, unsigned rail, cpu_set_t *cpus)
+static void cpus_of_rail(const struct node *node, unsigned rail, cpu_set_t *cpus)
 {
     cpu_set_t near;
     engine_cpus(node, cpus);
@@ -74,4 +75,14 @@ void cpus_of_rail(const struct node *node, unsigned rail, cpu_set_t *cpus)
     CPU_AND(&near, &near, cpus);
     if (CPU_COUNT(&near) > 1) /* the engine may be on one */
         *cpus = near;
+}
+
+void cpus_place_rail_thread(const struct node *node, unsigned rail, pthread_t thread)
+{
+    char name[16];
+    cpu_set_t cpus;
+    snprintf(name, sizeof(name), "rail %.10s", node->nics->at[rail].name);
+    pthread_setname_np(thread, name);
+    cpus_of_rail(node, rail, &cpus);
+    pthread_setaffinity_np(thread, sizeof(cpus), &cpus);
 }

@@ -10,5 +10,5 @@
 bool cpus_parse(const char *text, cpu_set_t *cpus);
 bool cpus_want_threads(const struct node *node);
 int cpus_place_engine(struct node *node, struct failure *failure);
-/* Those of the engine's CPUs that are near the rail, or all of them if too few are. */
-void cpus_of_rail(const struct node *node, unsigned rail, cpu_set_t *cpus);
+/* Names it, and gives it those of the engine's CPUs that are near the rail, or all of them if too few are. */
+void cpus_place_rail_thread(const struct node *node, unsigned rail, pthread_t thread);

@@ -41,12 +41,19 @@ static void take_locality(struct work *work)
         log_warning("hwloc cannot read this machine, so all rails count as equally near");
 }
 
-int nics_start(struct node *node, struct failure *failure)
+void nics_choose_threads(struct node *node)
 {
     struct nics *nics = node->nics;
     nics->threaded = cpus_want_threads(node);
-    if (node->rail_count > 1 || interface_count(node) > 0)
+    bool places_matter =
+        node->rail_count > 1 || interface_count(node) > 0 || (node->rail_count && nics->threaded);
+    if (places_matter && !nics->loading.run)
         work_start(node, &nics->loading, load_locality, take_locality);
+}
+
+int nics_start(struct node *node, struct failure *failure)
+{
+    nics_choose_threads(node);
     return cpus_place_engine(node, failure);
 }
 
@@ -111,7 +118,7 @@ static json_t *describe_nic(struct node *node, unsigned rail)
                      "address", json_text_or_null(nic->address), "drained", nic->drained, "peers", peers,
                      "bytes_sent", (json_int_t)nic->traffic.sent, "bytes_received",
                      (json_int_t)nic->traffic.received, "bytes_in_flight", in_flight, "thread",
-                     nic->carrier != NULL);
+                     nic->carrier || verbs_rail_has_thread(node, rail));
 }
 
 json_t *nics_report(struct node *node)

@@ -59,6 +59,8 @@ int nics_open(struct node *node);
 void nics_close(struct node *node);
 /* Once the engine runs: gives it its CPUs, and begins to find out what lies near what. */
 int nics_start(struct node *node, struct failure *failure);
+/* After a reload. */
+void nics_choose_threads(struct node *node);
 
 /* New chunks of this node and of its peers avoid a drained rail, unless they have no other way. An RDMA
  * device's name stands for all of its ports. */

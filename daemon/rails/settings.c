@@ -57,7 +57,7 @@ static const struct setting settings[] = {
     {"engine-cpus", SETTING_TEXT, FIELD(engine_cpus), .value_name = "CPUS", .check = check_cpus,
      .needs_restart = true, .help = "where the engine and the rails' threads run, such as 4-7"},
     {"rail-threads", SETTING_CHOICE, FIELD(threads), "auto", .choices = thread_choices,
-     .value_name = "auto|yes|no", .help = "whether each TCP rail has a thread for large copies"},
+     .value_name = "auto|yes|no", .help = "whether each rail has a thread for large copies"},
 };
 
 static int prepare(struct node *node, const struct options *next, void **prepared, struct failure *failure)
@@ -75,7 +75,7 @@ static void commit(struct node *node, const struct options *old, void *prepared)
 {
     peers_take_keys(node, prepared);
     abandon(node, prepared);
-    node->nics->threaded = cpus_want_threads(node);
+    nics_choose_threads(node);
     if (node->options.rails.tcp_encryption && !old->rails.tcp_encryption)
         list_for_each (struct link, link, &node->links, in_node)
             link_break_plain_lanes(link);

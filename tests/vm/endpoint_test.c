@@ -1,13 +1,12 @@
 /* A sample of messages over real queue pairs, in one guest. */
 #include "tests/support/party.h"
-#include "tests/support/support.h"
+#include "tests/vm/nodes.h"
 
 #define SEED 5
 
 static void each_protocol_goes_over_verbs(void)
 {
-    struct daemon_options options = {.verbs = true, .arguments = WORDS("--peer-timeout", "40000")};
-    struct party a = party_new(daemon_start(&options), 0), b = party_new(daemon_start(&options), 0);
+    struct party a = party_new(NODE(), 0), b = party_new(NODE(), 0);
     parties_meet(&a, &b);
     const size_t sizes[] = {0, 8, 100 * KIB, LARGEST_SIZE};
     const enum memory kinds[] = {MEMORY_SHARED, MEMORY_GPU};
@@ -18,7 +17,7 @@ static void each_protocol_goes_over_verbs(void)
         struct buffer *target = buffer_new(b.client, kinds[kind], LARGEST_SIZE + KIB, 0);
         for (size_t i = 0; i < ARRAY_SIZE(sizes); i++)
             check_message(&a, source, SEED, &b, target, sizes[i], i % 2);
-        require(daemon_counter(a.daemon, "verbs_bytes_written") >= (kind + 1) * LARGEST_SIZE);
+        require(node_counter(a.daemon, "verbs_bytes_written") >= (kind + 1) * LARGEST_SIZE);
         assert_int_equal(daemon_number(b.daemon, "grants"), 0);
     }
 }

@@ -1,14 +1,12 @@
 /* Relays and copies between peers, over real queue pairs in one guest. */
 #include "tests/support/fan.h"
-#include "tests/support/support.h"
-
-#define SIZE (MIB + 8191)
+#include "tests/vm/nodes.h"
 
 static struct fan *nodes; /* serve both cases, since they are slow to start here */
 
 static uint64_t written_by_verbs_alone(const struct daemon *daemon)
 {
-    json_t *counters = json_at(daemon_report(daemon, "status"), "counters");
+    json_t *counters = counters_of(daemon);
     assert_int_equal(json_number_at(counters, "tcp_bytes_sent"), 0);
     assert_int_equal(json_number_at(counters, "verbs_bytes_read"), 0);
     return json_number_at(counters, "verbs_bytes_written");
@@ -30,7 +28,7 @@ static void a_fan_out_is_relayed(void)
         fan_expect_all_arrive(fan);
         written = written_by_verbs_alone(fan->home);
     }
-    assert_int_equal(daemon_counter(fan->nodes[0].daemon, "relayed_bytes"), rounds * SIZE);
+    assert_int_equal(node_counter(fan->nodes[0].daemon, "relayed_bytes"), rounds * SIZE);
     require(written_by_verbs_alone(fan->nodes[0].daemon) >= SIZE);
 }
 

@@ -1,17 +1,8 @@
 /* Layouts over real queue pairs. */
 #include "tests/support/layouts.h"
-#include "tests/support/support.h"
-
-#define BY_VERBS OPTS(.require_channels = GPURDMA_CHANNEL_VERBS)
+#include "tests/vm/nodes.h"
 
 static struct daemon *near, *far;
-
-/* An emulated machine can stand still for seconds, which must not pass for a lost peer. */
-static struct daemon *start_daemon(void)
-{
-    return daemon_start(
-        &(struct daemon_options){.verbs = true, .arguments = WORDS("--peer-timeout", "40000")});
-}
 
 static void random_layouts_between(const unsigned kinds[3], uint64_t seed)
 {
@@ -26,7 +17,7 @@ static void random_layouts_between(const unsigned kinds[3], uint64_t seed)
         check_random_layouts(&trials, (struct stores){there, 3}, (struct stores){here, 3});
     for (int i = 0; i < LAYOUT_KINDS * LAYOUT_KINDS; i++)
         check_random_layouts(&trials, (struct stores){here, 3}, (struct stores){there, 3});
-    assert_int_equal(daemon_counter(near, "tcp_bytes_sent") + daemon_counter(near, "tcp_bytes_received"), 0);
+    assert_int_equal(node_counter(near, "tcp_bytes_sent") + node_counter(near, "tcp_bytes_received"), 0);
 }
 
 static void random_layouts_in_host_memory_and_files(void)
@@ -36,8 +27,7 @@ static void random_layouts_in_host_memory_and_files(void)
 
 static void random_layouts_with_gpu_memory(void)
 {
-    if (gpu_problem())
-        skip_because(gpu_problem());
+    skip_without_gpu();
     random_layouts_between((unsigned[]){MEMORY_GPU, MEMORY_GPU_VMM, MEMORY_SHARED}, 2);
 }
 
@@ -47,8 +37,8 @@ struct usage {
 
 static struct usage usage_now(void)
 {
-    return (struct usage){daemon_counter(near, "verbs_work_requests"), daemon_counter(near, "staged_bytes"),
-                          daemon_counter(far, "staged_bytes")};
+    return (struct usage){node_counter(near, "verbs_work_requests"), node_counter(near, "staged_bytes"),
+                          node_counter(far, "staged_bytes")};
 }
 
 /* Puts every other piece of one region to every other piece of another, and gets them back. */
@@ -88,8 +78,8 @@ static void large_pieces_are_not_packed(void)
 
 int main(int argc, char **argv)
 {
-    near = start_daemon();
-    far = start_daemon();
+    near = NODE();
+    far = NODE();
     const struct test_case cases[] = {
         CASE(random_layouts_in_host_memory_and_files),
         CASE(random_layouts_with_gpu_memory),

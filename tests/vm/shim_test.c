@@ -421,6 +421,33 @@ static void a_destroyed_pair_leaves_no_completion(void **state)
     assert_int_equal(ibv_poll_cq(rig.link.far_cq, 1, &completion), 0);
 }
 
+static void *register_as_the_engine(void *unused)
+{
+    pthread_setname_np(pthread_self(), "engine");
+    ibv_dereg_mr(ibv_reg_mr(rig.link.pd, rig.host, PAGE, ACCESS));
+    return unused;
+}
+
+static void calls_at_the_wrong_time_or_on_the_wrong_thread_are_reported(void **state)
+{
+    (void)state;
+    connect_pairs();
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, register_as_the_engine, NULL), 0);
+    pthread_join(thread, NULL);
+    expect_violation("a thread that moves data");
+
+    struct ibv_qp *qp = rig.link.near->qp;
+    assert_int_equal(ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RESET}, IBV_QP_STATE), 0);
+    assert_int_equal(post(IBV_WR_RDMA_WRITE, in_host(1), 0), EINVAL);
+    expect_violation("has been reset");
+
+    assert_int_equal(rdma_destroy_id(rig.link.near), 0);
+    expect_violation("before its queue pair");
+    assert_int_equal(ibv_destroy_qp(qp), 0);
+    assert_int_equal(rdma_create_id(rig.link.events, &rig.link.near, NULL, RDMA_PS_TCP), 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -437,6 +464,7 @@ int main(void)
         cmocka_unit_test_teardown(writes_without_a_closing_read_are_counted, tear_down),
         cmocka_unit_test_teardown(a_queue_pair_breaks_on_schedule, tear_down),
         cmocka_unit_test_teardown(a_destroyed_pair_leaves_no_completion, tear_down),
+        cmocka_unit_test_teardown(calls_at_the_wrong_time_or_on_the_wrong_thread_are_reported, tear_down),
     };
     return cmocka_run_group_tests(tests, set_up_group, NULL);
 }

@@ -1,11 +1,9 @@
 /* One daemon in each of two guests, with two rails between them. The first guest owns the memory, and the
- * second makes the requests. The control connection is on rail 1. */
+ * second makes the requests, with a thread for each rail. The control connection is on rail 1. */
 #include <netinet/ip.h>
 
-#include "tests/support/rails.h"
-#include "tests/support/support.h"
+#include "tests/vm/nodes.h"
 
-#define SIZE (MIB + 8191)
 #define PIECES 8
 #define TRAFFIC_CLASS 96
 
@@ -46,15 +44,20 @@ static struct daemon *start_daemon(void)
     hear("key.ready");
     const char *own_key = scratch_path("key");
     require(run_program(WORDS("install", "-m", "600", key, own_key), NULL).status == 0);
-    return daemon_start(
-        &(struct daemon_options){.verbs = true,
-                                 .listen = scoped_text("%s:0", getenv("GUEST_ADDR1")),
-                                 .key_file = own_key,
-                                 .arguments = WORDS("--peer-timeout", "8000", "--service-level", "3",
-                                                    "--traffic-class", scoped_text("%d", TRAFFIC_CLASS))});
+    return NODE(.listen = scoped_text("%s:0", getenv("GUEST_ADDR1")), .key_file = own_key,
+                .arguments =
+                    WORDS("--peer-timeout", "8000", "--service-level", "3", "--traffic-class",
+                          scoped_text("%d", TRAFFIC_CLASS), "--rail-threads", is_owner() ? "no" : "yes"));
 }
 
 static struct daemon *daemon_here;
+
+static uint64_t peers_on(unsigned rail)
+{
+    json_t *row = json_at(node_report(daemon_here, "rails"), scoped_text("rails.%u", rail));
+    assert_string_equal(json_text_at(row, "name"), scoped_text("rxe%u:1", rail));
+    return json_number_at(row, "peers");
+}
 
 /* Shares a buffer with pattern 1, and checks it once the requester says that it holds this pattern. */
 static void own(const char *name, uint64_t final_seed)
@@ -138,12 +141,11 @@ static void bytes_cross_by_verbs(void)
     buffer_expect_all(buffer, 1);
     buffer_fill(buffer, 2);
     copy_pieces(buffer->client, far, buffer->region);
-    require(daemon_counter(daemon_here, "verbs_bytes_read") >= SIZE);
-    require(daemon_counter(daemon_here, "verbs_bytes_written") >= SIZE);
-    require(daemon_counter(daemon_here, "tcp_bytes_sent") == 0);
-    require(daemon_counter(daemon_here, "tcp_bytes_received") == 0);
-    const char *count = scoped_text("rdma resource show qp | grep -c 'pid %d '", daemon_here->pid);
-    wait_until(strtol(run_program(WORDS("sh", "-c", count), NULL).out, NULL, 10) == 2L * PRIORITY_COUNT);
+    require(node_counter(daemon_here, "verbs_bytes_read") >= SIZE);
+    require(node_counter(daemon_here, "verbs_bytes_written") >= SIZE);
+    require(node_counter(daemon_here, "tcp_bytes_sent") == 0);
+    require(node_counter(daemon_here, "tcp_bytes_received") == 0);
+    wait_until(queue_pairs_of(daemon_here->pid) == 2 * PRIORITY_COUNT);
     let_owner_check("cross");
 }
 
@@ -159,7 +161,7 @@ static void expect_fallback(const struct buffer *source, gpurdma_region *far)
     must(result_of(source->client, add));
     must(fetch_add_now(source->client, far, 0, 0, &last));
     assert_int_equal(last, first + 1);
-    require(daemon_counter(daemon_here, "tcp_bytes_sent") >= SIZE - 8);
+    require(node_counter(daemon_here, "tcp_bytes_sent") >= SIZE - 8);
 }
 
 /* Rail 0's packets go to a link address that nobody has, so that only the silence tells. Taking the interface
@@ -174,7 +176,7 @@ static void cut_rails_fail_no_request_and_are_taken_back(void)
     struct buffer *source = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 2);
     gpurdma_region *far = attach(source->client, hear("cut"));
     wait_until(a_put_uses_both_rails(source, far));
-    uint64_t retries = daemon_counter(daemon_here, "retries");
+    uint64_t retries = node_counter(daemon_here, "retries");
 
     const char *peer = getenv("GUEST_PEER0");
     struct process *cutting = process_start(WORDS("ip", "neighbour", "replace", peer, "dev", "eth0", "lladdr",
@@ -182,7 +184,7 @@ static void cut_rails_fail_no_request_and_are_taken_back(void)
                                             NULL);
     buffer_fill(source, 3);
     wait_until((copy_pieces(source->client, far, source->region),
-                daemon_counter(daemon_here, "retries") > retries && process_has_ended(cutting)));
+                node_counter(daemon_here, "retries") > retries && process_has_ended(cutting)));
     buffer_fill(source, 0);
     copy_pieces(source->client, source->region, far);
     buffer_expect_all(source, 3);
@@ -195,54 +197,73 @@ static void cut_rails_fail_no_request_and_are_taken_back(void)
     run(WORDS("ip", "rule", "delete", "ipproto", "udp", "table", "7"));
     run(WORDS("ip", "neighbour", "delete", peer, "dev", "eth0"));
     buffer_fill(source, 4);
-    wait_until(rail_number(daemon_here, "rxe0:1", "peers") == 1 &&
-               rail_number(daemon_here, "rxe1:1", "peers") == 1 && a_put_uses_both_rails(source, far));
+    wait_until(peers_on(0) == 1 && peers_on(1) == 1 && a_put_uses_both_rails(source, far));
     let_owner_check("cut");
 }
 
-/* Whether a thread sleeps uninterruptibly, which no process can cut short, even by exiting. */
-static bool is_held_by_the_kernel(pid_t pid)
+static void own_through_a_dead_port(void)
 {
-    const char *script = "cat /proc/$0/task/*/stack; grep -q '^State:.D' /proc/$0/task/*/status";
-    struct output output = run_program(WORDS("sh", "-c", script, scoped_text("%d", pid)), NULL);
-    printf("%s", output.out);
-    return output.status == 0;
+    struct buffer *buffer = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 1);
+    tell("port", share(buffer->region, READ_WRITE));
+    await_first_bytes(buffer, 5);
+    run(WORDS("ip", "link", "set", "eth0", "down"));
+    hear("port.done");
+    buffer_expect_all(buffer, 5);
+    node_hand_over(daemon_here);
+    tell("port.checked", "");
+    hear("successor.done");
+    buffer_expect_all(buffer, 6);
+    tell("successor.checked", "");
 }
 
-/* The owner's port goes down in mid-transfer, and stays so. Destroying a connection then waits in the kernel
- * if one of its packets is still to leave. */
-static void only_the_kernel_holds_up_the_exit_after_a_port_has_died(void)
+/* The owner's port goes down in mid-transfer, and stays so. Its daemon then restarts. The old process lingers
+ * if a packet of one of its connections is still to leave, and nobody waits for it. */
+static void a_successor_serves_after_a_port_has_died(void)
 {
     if (is_owner()) {
-        struct buffer *buffer = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 1);
-        tell("port", share(buffer->region, READ_WRITE));
-        await_first_bytes(buffer, 5);
-        run(WORDS("ip", "link", "set", "eth0", "down"));
-        hear("port.done");
-        buffer_expect_all(buffer, 5);
-        tell("port.checked", "");
-    } else {
-        struct buffer *source = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 5);
-        gpurdma_region *far = attach(source->client, hear("port"));
-        wait_until((copy_pieces(source->client, far, source->region),
-                    rail_number(daemon_here, "rxe0:1", "peers") == 0));
-        let_owner_check("port");
+        own_through_a_dead_port();
+        return;
     }
-    uint64_t began = clock_now();
-    process_signal(daemon_here->process, SIGINT);
-    wait_until(process_has_ended(daemon_here->process) || ms_since(began) > PATIENCE_MS / 3);
-    bool held = is_held_by_the_kernel(daemon_here->pid);
-    require(held || process_has_ended(daemon_here->process));
-    wait_within(5 * PATIENCE_MS, process_has_ended(daemon_here->process));
-    assert_int_equal(daemon_here->process->status, 0);
-    printf("the exit took %lu ms\n", ms_since(began));
+    struct buffer *source = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 5);
+    gpurdma_region *far = attach(source->client, hear("port"));
+    wait_until((copy_pieces(source->client, far, source->region), peers_on(0) == 0));
+    let_owner_check("port");
+    buffer_fill(source, 6);
+    must(copy_now(source->client, far, 0, source->region, 0, SIZE, NULL));
+    let_owner_check("successor");
+}
+
+/* Removing a device waits until every process has let go of it, which the daemon does when it ends. */
+static void a_removed_device_fails_no_request(void)
+{
+    if (is_owner()) {
+        run(WORDS("sh", "-c", "rdma link delete rxe1 >/dev/null 2>&1 &"));
+        wait_until(strstr(daemon_log(daemon_here), "rxe1 is being removed"));
+        own("removed", 7);
+        return;
+    }
+    struct buffer *source = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 7);
+    gpurdma_request put =
+        copy_start(attach(source->client, hear("removed")), 0, source->region, 0, SIZE, NULL);
+    struct gpurdma_completion done = completion_of(source->client, put);
+    must(done.status);
+    assert_string_equal(path_text(&done), "tcp");
+    let_owner_check("removed");
+}
+
+/* With a dead port, the daemon's end may take a minute. */
+static void leave_to_the_kernel(void *daemon)
+{
+    struct process *process = ((struct daemon *)daemon)->process;
+    process->ended = true;
 }
 
 int main(int argc, char **argv)
 {
-    const struct test_case cases[] = {CASE(bytes_cross_by_verbs),
-                                      CASE(cut_rails_fail_no_request_and_are_taken_back),
-                                      CASE(only_the_kernel_holds_up_the_exit_after_a_port_has_died)};
+    const struct test_case cases[] = {
+        CASE(bytes_cross_by_verbs), CASE(cut_rails_fail_no_request_and_are_taken_back),
+        CASE(a_successor_serves_after_a_port_has_died), CASE(a_removed_device_fails_no_request)};
     daemon_here = start_daemon();
+    cleanup_add(leave_to_the_kernel, daemon_here);
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
 }

@@ -1,7 +1,6 @@
 #include "daemon/channels/tcp/carrier.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -185,12 +184,7 @@ static struct carrier *carrier_start(struct node *node, unsigned rail)
         carrier_free(carrier);
         return NULL;
     }
-    char name[16];
-    cpu_set_t cpus;
-    snprintf(name, sizeof(name), "rail %.10s", node->nics->at[rail].name);
-    pthread_setname_np(carrier->thread, name);
-    cpus_of_rail(node, rail, &cpus);
-    pthread_setaffinity_np(carrier->thread, sizeof(cpus), &cpus);
+    cpus_place_rail_thread(node, rail, carrier->thread);
     return carrier;
 }
 

@@ -7,11 +7,12 @@
 #include <event2/event.h>
 
 /* Connections are freed on this thread alone, so the result outlives the event. */
-static struct verbs_connection *victim_of(const struct ibv_async_event *event)
+static struct verbs_connection *connection_of(const struct ibv_async_event *event)
 {
     switch (event->event_type) {
     case IBV_EVENT_CQ_ERR:
         return event->element.cq->cq_context;
+    case IBV_EVENT_COMM_EST:
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
@@ -28,13 +29,15 @@ static void lose_rail(struct verbs *verbs, const struct rail *rail, const char *
             connection_lose(connection, why);
 }
 
-static void device_failed(struct device *device)
+void device_fail(struct device *device, const char *what)
 {
     struct node *node = device->node;
-    log_error("RDMA device %s has failed; restart the daemon once it works again", device_name(device));
+    if (device->failed)
+        return;
+    log_error("RDMA device %s %s; restart the daemon once it works again", device_name(device), what);
     event_del(device->alarms);
     node_lock(node);
-    device->failed = true;
+    __atomic_store_n(&device->failed, true, __ATOMIC_RELAXED);
     for (unsigned i = 0; i < node->rail_count; i++)
         if (node->verbs->rails[i].device == device)
             lose_rail(node->verbs, &node->verbs->rails[i], "the device has failed");
@@ -72,7 +75,7 @@ static void act_on(struct device *device, const struct ibv_async_event *event)
 {
     switch (event->event_type) {
     case IBV_EVENT_DEVICE_FATAL:
-        device_failed(device);
+        device_fail(device, "has failed");
         break;
     case IBV_EVENT_PORT_ACTIVE:
     case IBV_EVENT_PORT_ERR:
@@ -94,16 +97,21 @@ void device_on_alarm(int fd, short events, void *argument)
     struct ibv_async_event event;
     if (ibv_get_async_event(device->context, &event)) {
         if (errno != EAGAIN && errno != EINTR)
-            device_failed(device);
+            device_fail(device, "is gone");
         return;
     }
-    struct verbs_connection *victim = victim_of(&event);
+    struct verbs_connection *connection = connection_of(&event);
     ibv_ack_async_event(&event);
-    if (!victim) {
+    if (!connection) {
         act_on(device, &event);
         return;
     }
+    /* The dialer's first message has come, but not its last word of the handshake, which may be lost. */
+    if (event.event_type == IBV_EVENT_COMM_EST) {
+        rdma_notify(connection->id, event.event_type);
+        return;
+    }
     node_lock(device->node);
-    connection_lose(victim, ibv_event_type_str(event.event_type));
+    connection_lose(connection, ibv_event_type_str(event.event_type));
     node_unlock(device->node);
 }

@@ -15,7 +15,7 @@
 
 struct cm_event {
     enum rdma_cm_event_type type;
-    struct rdma_cm_id *id;
+    struct rdma_cm_id *id, *listener;
     struct greeting greeting; /* zeroed if it brought none */
     uint8_t responder_resources, initiator_depth;
 };
@@ -45,6 +45,10 @@ static bool prepare(struct verbs_connection *connection)
     struct queues *queues = &connection->queues;
     struct greeting *ours = &connection->ours;
     struct failure failure;
+    if (connection->rail->device->failed) {
+        fail(connection, "the device has failed");
+        return false;
+    }
     if (queues_make(queues, connection->rail->device, connection->id, connection, &failure)) {
         log_warning("cannot connect on rail %s: %s", connection->rail->name, failure.text);
         fail(connection, "there is no queue pair");
@@ -99,7 +103,7 @@ static void begin_dial(struct task *task)
     connection->id = NULL;
     node_unlock(node);
     if (scout)
-        rdma_destroy_id(scout);
+        wrecker_take(&connection->rail->wrecker, scout, NULL);
     resolve_address(connection);
     node_lock(node);
 }
@@ -194,6 +198,26 @@ static struct verbs_connection *admit(struct node *node, const struct cm_event *
     return connection;
 }
 
+/* NULL if the id is no listener. */
+static struct rail *rail_listening(const struct node *node, const struct rdma_cm_id *id)
+{
+    for (struct rail *rail = node->verbs->rails; rail < node->verbs->rails + node->rail_count; rail++)
+        for (unsigned i = 0; i < rail->address_count; i++)
+            if (rail->listeners[i] == id)
+                return rail;
+    return NULL;
+}
+
+/* The kernel closes a removed device's listeners. They are kept, since librdmacm would close the device with
+ * the last of its ids, while regions are still registered on it. */
+static void take_news(struct rail *rail, const struct cm_event *event)
+{
+    if (rail && event->type == RDMA_CM_EVENT_DEVICE_REMOVAL)
+        device_fail(rail->device, "is being removed");
+    else if (rail)
+        log_warning("the listener of rail %s got %s", rail->name, rdma_event_str(event->type));
+}
+
 static void requested(struct node *node, const struct cm_event *event)
 {
     node_lock(node);
@@ -201,7 +225,7 @@ static void requested(struct node *node, const struct cm_event *event)
     node_unlock(node);
     if (!connection) {
         rdma_reject(event->id, NULL, 0);
-        rdma_destroy_id(event->id);
+        wrecker_take(&rail_listening(node, event->listener)->wrecker, event->id, NULL);
         return;
     }
     /* The event gives the dialer's read depths as this side sees them. */
@@ -256,7 +280,7 @@ static void dispatch(struct node *node, const struct cm_event *event)
     if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
         requested(node, event);
     } else if (!connection) {
-        log_warning("a rail's listener got %s", rdma_event_str(event->type));
+        take_news(rail_listening(node, event->id), event);
     } else if (!is_wanted(connection)) {
         return;
     } else if (event->type == RDMA_CM_EVENT_ADDR_RESOLVED) {
@@ -280,11 +304,12 @@ void cm_on_event(int fd, short events, void *argument)
     const struct rdma_conn_param *peer = &raw->param.conn;
     struct cm_event event = {.type = raw->event,
                              .id = raw->id,
+                             .listener = raw->listen_id,
                              .responder_resources = peer->responder_resources,
                              .initiator_depth = peer->initiator_depth};
     if (peer->private_data && peer->private_data_len >= sizeof(event.greeting))
         memcpy(&event.greeting, peer->private_data, sizeof(event.greeting));
     dispatch(node, &event);
-    /* Only now, since a worker may be waiting for this to destroy the id. */
+    /* Only now, since a wrecker may be waiting for this to destroy the id. */
     rdma_ack_cm_event(raw);
 }

@@ -1,8 +1,6 @@
 /* Polling a connection's completions, and sleeping until there are more. */
 #include "daemon/channels/verbs/connection.h"
 
-#define POLL_BATCH 32
-
 /* Whether the request itself is at fault, and would fail on the next connection too. */
 static bool is_own_fault(enum ibv_wc_status status)
 {
@@ -30,6 +28,7 @@ static void sent(struct verbs_connection *connection, uint64_t position)
     while (!connection->destroyed && (op = list_first(&send->flying, struct op, link)) &&
            *op_end(op) <= send->freed) {
         list_remove(&op->link);
+        send->op_bytes -= op->size;
         lane_finish(op, CAUSE_NONE);
     }
 }
@@ -42,20 +41,33 @@ static void received(struct verbs_connection *connection, const struct ibv_wc *c
         connection_break(connection, flaw, NULL);
 }
 
-static int fetch(struct verbs_connection *connection, struct ibv_wc *completions)
+bool completions_fetch(struct verbs_connection *connection)
 {
-    if (!connection->has_early)
-        return ibv_poll_cq(connection->queues.cq, POLL_BATCH, completions);
-    connection->has_early = false;
-    completions[0] = connection->early;
-    return 1;
+    if (!connection->fetched_count)
+        connection->fetched_count = ibv_poll_cq(connection->queues.cq, POLL_BATCH, connection->fetched);
+    return connection->fetched_count != 0;
 }
 
-static bool poll_completions(struct poller *poller)
+bool completions_arm_and_fetch(struct verbs_connection *connection)
 {
-    struct verbs_connection *connection = container_of(poller, struct verbs_connection, poller);
-    struct ibv_wc completions[POLL_BATCH];
-    int count = fetch(connection, completions);
+    if (!connection->fetched_count && ibv_req_notify_cq(connection->queues.cq, 0))
+        connection->fetched_count = -1;
+    return completions_fetch(connection);
+}
+
+void completions_take_event(struct verbs_connection *connection)
+{
+    struct ibv_cq *cq;
+    void *context;
+    if (ibv_get_cq_event(connection->queues.channel, &cq, &context) == 0)
+        ibv_ack_cq_events(cq, 1);
+}
+
+void completions_handle(struct verbs_connection *connection)
+{
+    const struct ibv_wc *completions = connection->fetched;
+    int count = connection->fetched_count;
+    connection->fetched_count = 0;
     if (count < 0)
         connection_break(connection, "the completion queue has failed", NULL);
     for (int i = 0; i < count && !connection->destroyed; i++) {
@@ -66,35 +78,36 @@ static bool poll_completions(struct poller *poller)
         else
             sent(connection, completions[i].wr_id);
     }
-    if (count && !connection->destroyed)
-        engine_defer(connection->node, &connection->turn_end);
-    return count != 0;
+    if (!connection->destroyed)
+        connection_attend(connection);
+}
+
+static bool poll_completions(struct poller *poller)
+{
+    struct verbs_connection *connection = container_of(poller, struct verbs_connection, poller);
+    bool any = completions_fetch(connection);
+    if (any)
+        completions_handle(connection);
+    return any;
 }
 
 void completions_drain(struct verbs_connection *connection)
 {
+    connection_recall(connection);
     while (connection->established && !connection->destroyed && poll_completions(&connection->poller))
         ;
 }
 
 static bool arm(struct poller *poller)
 {
-    struct verbs_connection *connection = container_of(poller, struct verbs_connection, poller);
-    if (connection->has_early || ibv_req_notify_cq(connection->queues.cq, 0))
-        return false;
-    int count = ibv_poll_cq(connection->queues.cq, 1, &connection->early);
-    connection->has_early = count > 0;
-    return count == 0;
+    return !completions_arm_and_fetch(container_of(poller, struct verbs_connection, poller));
 }
 
 static void woken(struct watch *watch, uint32_t events)
 {
     (void)events;
     struct verbs_connection *connection = container_of(watch, struct verbs_connection, watch);
-    struct ibv_cq *cq;
-    void *context;
-    if (ibv_get_cq_event(connection->queues.channel, &cq, &context) == 0)
-        ibv_ack_cq_events(cq, 1);
+    completions_take_event(connection);
     poller_activate(connection->node, &connection->poller);
 }
 

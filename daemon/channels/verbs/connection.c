@@ -6,10 +6,38 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <unistd.h>
 
 static struct verbs_connection *connection_of(struct connection *base)
 {
     return container_of(base, struct verbs_connection, base);
+}
+
+void connection_attend(struct verbs_connection *connection)
+{
+    if (connection->porter)
+        porter_attend(connection);
+    else
+        engine_defer(connection->node, &connection->turn_end);
+}
+
+static bool give_to_engine(struct verbs_connection *connection)
+{
+    struct node *node = connection->node;
+    poller_activate(node, &connection->poller);
+    engine_defer(node, &connection->turn_end);
+    return engine_watch(node, &connection->watch, EPOLLIN) == 0;
+}
+
+static const char unwatched[] = "cannot watch the completion channel";
+
+void connection_recall(struct verbs_connection *connection)
+{
+    if (!connection->porter)
+        return;
+    porter_let_go(connection);
+    if (!give_to_engine(connection))
+        connection_lose(connection, unwatched);
 }
 
 static void send_frame(struct connection *base, const struct frame *frame)
@@ -17,14 +45,15 @@ static void send_frame(struct connection *base, const struct frame *frame)
     struct verbs_connection *connection = connection_of(base);
     if (!buffer_append(&connection->stream.out, frame, frame->length))
         connection_lose(connection, "out of memory");
-    engine_defer(connection->node, &connection->turn_end);
+    connection_attend(connection);
 }
 
 static void start_op(struct connection *base, struct op *op)
 {
     struct verbs_connection *connection = connection_of(base);
     list_append(&connection->send.waiting, &op->link);
-    engine_defer(connection->node, &connection->turn_end);
+    connection->send.op_bytes += op->size;
+    connection_attend(connection);
 }
 
 static int set_qp_state(struct ibv_qp *qp, enum ibv_qp_state state)
@@ -32,17 +61,30 @@ static int set_qp_state(struct ibv_qp *qp, enum ibv_qp_state state)
     return ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE);
 }
 
+/* A device that does not tell is gone, with all its queue pairs. */
+static bool takes_packets(struct ibv_qp *qp)
+{
+    struct ibv_qp_attr found;
+    return ibv_query_qp(qp, &found, IBV_QP_STATE, &(struct ibv_qp_init_attr){0}) == 0 &&
+           (found.qp_state == IBV_QPS_RTR || found.qp_state == IBV_QPS_RTS);
+}
+
 /* A queue pair in error takes no packet, and rdma_cm cannot bring it back. A reset also waits for the packet
  * that soft-RoCE may be placing, but is safe only once rdma_cm has done with the queue pair. */
 static void stop_qp(struct verbs_connection *connection)
 {
+    if (connection->porter)
+        porter_let_go(connection);
     if (!connection->qp)
         return;
     int error = set_qp_state(connection->qp, IBV_QPS_ERR);
-    if (error)
-        log_warning("rail %s cannot stop a queue pair: %s", connection->rail->name, strerror(error));
     if (connection->established && connection->rail->transport != TRANSPORT_IWARP)
         set_qp_state(connection->qp, IBV_QPS_RESET);
+    if (error && takes_packets(connection->qp)) {
+        log_error("rail %s cannot stop a queue pair: %s; the daemon ends, so that the peer loses its access",
+                  connection->rail->name, strerror(error));
+        _exit(EXIT_FAILURE);
+    }
     connection->qp = NULL;
 }
 
@@ -63,43 +105,18 @@ static void destroy(struct connection *base)
 
 static const struct connection_ops verbs_ops = {send_frame, start_op, destroy};
 
-/* On a dead rail this can wait a minute for packets to leave. The id goes first, since that waits for its
- * event to be handled, which may use the queue pair. */
-static void release_device(struct work *work)
-{
-    struct verbs_connection *connection = container_of(work, struct verbs_connection, release);
-    if (connection->id)
-        rdma_destroy_id(connection->id);
-    queues_free(&connection->queues);
-}
-
-static void free_connection(struct work *work)
-{
-    struct verbs_connection *connection = container_of(work, struct verbs_connection, release);
-    buffer_free(&connection->stream.out);
-    buffer_free(&connection->stream.in);
-    free(connection);
-}
-
 /* On the control thread, which is therefore not in the middle of connecting it. */
 static void tear_down(struct task *task)
 {
     struct verbs_connection *connection = container_of(task, struct verbs_connection, teardown);
-    if (connection->node->workers.closing)
-        return; /* left to connections_close */
+    struct node *node = connection->node;
     list_remove(&connection->in_verbs);
-    work_start(connection->node, &connection->release, release_device, free_connection);
-}
-
-void connections_close(struct verbs *verbs)
-{
-    struct verbs_connection *connection;
-    while ((connection = list_pop(&verbs->connections, struct verbs_connection, in_verbs))) {
-        connection_break(connection, "the daemon stops", NULL);
-        task_cancel(&connection->teardown);
-        release_device(&connection->release);
-        free_connection(&connection->release);
-    }
+    node_unlock(node);
+    wrecker_take(&connection->rail->wrecker, connection->id, &connection->queues);
+    buffer_free(&connection->stream.out);
+    buffer_free(&connection->stream.in);
+    free(connection);
+    node_lock(node);
 }
 
 void connection_break(struct verbs_connection *connection, const char *why, struct op *culprit)
@@ -124,34 +141,53 @@ void connection_lose(struct verbs_connection *connection, const char *why)
     engine_defer(connection->node, &connection->turn_end);
 }
 
+/* Stopping a queue pair is a command to the NIC's firmware, and a port takes thousands down with it. So the
+ * engine gives up one connection in a turn, and serves everybody else in between. */
+static bool claim_break(struct node *node)
+{
+    bool claimed = node->verbs->break_turn != node->engine.turn;
+    node->verbs->break_turn = node->engine.turn;
+    return claimed;
+}
+
 static void end_turn(struct task *task)
 {
     struct verbs_connection *connection = container_of(task, struct verbs_connection, turn_end);
-    if (connection->lost) {
+    if (connection->lost && !claim_break(connection->node)) {
+        engine_postpone(connection->node, task);
+    } else if (connection->lost) {
         completions_drain(connection);
         connection_break(connection, connection->lost, NULL);
-    } else if (connection->may_post) {
+    } else if (connection->porter) {
+        porter_attend(connection);
+    } else if (connection->may_post && !porter_take(connection)) {
         connection_post(connection);
     }
 }
 
-static const char silence[] = "the rail is silent";
+static bool is_silent(const struct verbs_connection *connection)
+{
+    const struct send_queue *send = &connection->send;
+    return send->posted != send->freed &&
+           connection->node->now >= send->progress_at + lane_patience(connection->base.lane);
+}
 
-/* Returns why the connection is given up, or NULL. */
-static const char *check_pulse(struct verbs_connection *connection)
+static void check_pulse(struct verbs_connection *connection)
 {
     struct node *node = connection->node;
     struct send_queue *send = &connection->send;
-    if (!connection->may_post)
-        return node->now >= connection->created + connect_patience(node) ? "connecting timed out" : NULL;
-    if (send->posted != send->freed)
-        return node->now >= send->progress_at + lane_patience(connection->base.lane) ? silence : NULL;
-    /* One lane watches over an idle rail. */
-    if (connection->base.lane->priority != PRIORITY_NORMAL)
-        return NULL;
-    send->wants_heartbeat = true;
-    engine_defer(node, &connection->turn_end);
-    return NULL;
+    if (!connection->may_post) {
+        if (node->now >= connection->created + connect_patience(node))
+            connection_lose(connection, "connecting timed out");
+    } else if (is_silent(connection)) {
+        if (claim_break(node))
+            lane_give_up(connection->base.lane);
+        else
+            timer_set(node, &connection->pulse, node->now + 1);
+    } else if (send->posted == send->freed && connection->base.lane->priority == PRIORITY_NORMAL) {
+        send->wants_heartbeat = true; /* one lane watches over an idle rail */
+        connection_attend(connection);
+    }
 }
 
 /* All connections beat together, so an idle daemon wakes no more often for having many. */
@@ -166,13 +202,12 @@ static void on_pulse(struct timer *timer)
 {
     struct verbs_connection *connection = container_of(timer, struct verbs_connection, pulse);
     set_pulse(connection);
+    if (connection->porter && !is_silent(connection))
+        return;
     /* This daemon may be the one that has stood still. */
     completions_drain(connection);
-    const char *why = connection->destroyed ? NULL : check_pulse(connection);
-    if (why == silence)
-        lane_give_up(connection->base.lane);
-    else if (why)
-        connection_break(connection, why, NULL);
+    if (!connection->destroyed)
+        check_pulse(connection);
 }
 
 struct verbs_connection *connection_attach(struct lane *lane)
@@ -188,6 +223,8 @@ struct verbs_connection *connection_attach(struct lane *lane)
     connection->pulse.fire = on_pulse;
     list_init(&connection->send.waiting);
     list_init(&connection->send.flying);
+    list_init(&connection->in_porter);
+    list_init(&connection->in_due);
     task_init(&connection->turn_end, end_turn);
     task_init(&connection->dial, NULL);
     task_init(&connection->teardown, tear_down);
@@ -200,18 +237,13 @@ struct verbs_connection *connection_attach(struct lane *lane)
 
 void connection_establish(struct verbs_connection *connection, bool dialled)
 {
-    struct node *node = connection->node;
     connection->established = true;
     connection->may_post = connection->stream.must_greet = dialled;
     connection->stream.credits = connection->theirs.receives;
     connection->max_request = 1U << MIN(connection->ours.request_bits, connection->theirs.request_bits);
     connection->watch.fd = connection->queues.channel->fd;
-    if (engine_watch(node, &connection->watch, EPOLLIN)) {
-        connection->watch.fd = -1;
-        connection_break(connection, "cannot watch the completion channel", NULL);
-        return;
-    }
-    poller_activate(node, &connection->poller);
-    engine_defer(node, &connection->turn_end);
-    lane_set_up(connection->base.lane);
+    if (give_to_engine(connection))
+        lane_set_up(connection->base.lane);
+    else
+        connection_break(connection, unwatched, NULL);
 }

@@ -3,10 +3,12 @@
 #pragma once
 
 #include "daemon/base/buffer.h"
+#include "daemon/channels/verbs/porter.h"
 #include "daemon/channels/verbs/queues.h"
 
 /* The longest work request is 2 to this power: long enough for any wire, and short enough to see progress. */
 #define REQUEST_BITS_MAX 20
+#define POLL_BATCH 32
 
 /* rdma_cm's private data, both ways. */
 struct greeting {
@@ -32,6 +34,8 @@ struct send_queue {
     uint64_t progress_at;              /* the latest completion, or the post that ended an idle time */
     struct op *owners[SEND_DEPTH_MAX]; /* by position; NULL for a request that is no op's */
     struct list waiting, flying;       /* ops: not wholly posted, and wholly */
+    uint64_t op_bytes;                 /* of them all */
+    bool refused;                      /* a post has failed, so no later completion may count for it */
     bool begun;                        /* the first waiting op has its spans */
     struct span local, remote;
     bool wants_heartbeat;
@@ -67,14 +71,17 @@ struct verbs_connection {
 
     struct send_queue send;
     struct stream stream;
-    struct ibv_wc early; /* a completion that came while the CQ was being armed */
-    bool has_early;
+    struct ibv_wc fetched[POLL_BATCH]; /* from the CQ, and still to be handled */
+    int fetched_count;                 /* negative if the CQ has failed */
+
+    struct porter *porter; /* which posts and polls in place of the engine, or NULL */
+    struct list in_porter, in_due;
+    uint64_t unloaded_at;
 
     struct poller poller;
     struct watch watch;
     struct timer pulse;
     struct task turn_end, dial, teardown;
-    struct work release;
 };
 
 /* The position after a flying op's last request. */
@@ -96,18 +103,27 @@ void connection_establish(struct verbs_connection *connection, bool dialled);
 void connection_lose(struct verbs_connection *connection, const char *why);
 /* Breaks the lane now. The culprit, if there is one, fails rather than being tried again. */
 void connection_break(struct verbs_connection *connection, const char *why, struct op *culprit);
-void connections_close(struct verbs *verbs);
+/* There may be something to post: the engine does at the end of its turn, or the porter. */
+void connection_attend(struct verbs_connection *connection);
+/* Gives it back to the engine, if a porter has it. */
+void connection_recall(struct verbs_connection *connection);
 
 /* cm.c: any failure breaks the lane, later. */
 void connection_dial(struct lane *lane, unsigned remote_rail, const union endpoint *source,
                      const union endpoint *target);
 
-/* post.c: posts what there is room for. */
+/* post.c: posts what there is room for. On a porter, the connection may be freed on return. */
 void connection_post(struct verbs_connection *connection);
 
 /* complete.c */
 void completions_init(struct verbs_connection *connection);
-/* Handles every completion that has come. The connection may be destroyed on return. */
+/* These three need no lock. The first two return whether there is something to handle; if not, the second has
+ * seen to it that the channel will have an event once there is. */
+bool completions_fetch(struct verbs_connection *connection);
+bool completions_arm_and_fetch(struct verbs_connection *connection);
+void completions_take_event(struct verbs_connection *connection);
+/* Handles those fetched; or, on the engine, all that have come. The connection may be destroyed on return. */
+void completions_handle(struct verbs_connection *connection);
 void completions_drain(struct verbs_connection *connection);
 
 /* stream.c. The second makes a blank request carry the message that the first has found. */

@@ -100,6 +100,7 @@ static struct rail *rail_add(struct node *node, const struct rdma_cm_id *id)
                           .max_message = port.max_msg_sz ? port.max_msg_sz : UINT32_MAX,
                           .state = port,
                           .description = PEER__RAIL__INIT};
+    wrecker_init(&rail->wrecker);
     snprintf(rail->name, sizeof(rail->name), "%s:%u", name, rail->port);
     rail->description.name = rail->name;
     rail->description.transport = rail->transport;
@@ -178,14 +179,15 @@ static void explain_if_unused(struct verbs *verbs, struct ibv_device *device)
     if (!has_reliable_connections(device))
         rails_note(verbs, "%s has no reliable connections", name);
     else if (!strstr(verbs->note, mention))
-        rails_note(verbs, "%s has no IP address: give its interface one, and restart the daemon", name);
+        rails_note(verbs,
+                   "%s has no IP address that peers can reach: give its interface one that is not "
+                   "link-local, and restart the daemon",
+                   name);
 }
 
 static void use_devices(struct node *node, struct ibv_device **devices)
 {
     struct verbs *verbs = node->verbs;
-    /* mlx5 would copy small reads to their sink on the CPU, which cannot reach GPU memory. */
-    setenv("MLX5_SCATTER_TO_CQE", "0", 1);
     if (ibv_is_fork_initialized() == IBV_FORK_DISABLED && ibv_fork_init()) {
         rails_note(verbs, "libibverbs cannot keep registered memory safe from fork");
         return;
@@ -206,6 +208,10 @@ static void use_devices(struct node *node, struct ibv_device **devices)
 
 void rails_discover(struct node *node)
 {
+    /* mlx5 would copy small reads to their sink on the CPU, which cannot reach GPU memory. */
+    setenv("MLX5_SCATTER_TO_CQE", "0", 1);
+    /* Else nothing that was made on a device can be freed once the device is removed. */
+    setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 1);
     struct ibv_device **devices = ibv_get_device_list(NULL);
     if (devices && *devices)
         use_devices(node, devices);

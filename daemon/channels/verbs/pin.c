@@ -56,14 +56,14 @@ static struct ibv_mr *register_segment(const struct region *region, struct ibv_p
 static void keys_free(struct keys *keys)
 {
     for (uint32_t i = 0; i < keys->count; i++) {
-        int error = ibv_dereg_mr(keys->segments[i].mr);
+        int error = keys->segments[i].mr ? ibv_dereg_mr(keys->segments[i].mr) : 0;
         if (error)
             log_error("cannot deregister memory, which stays pinned: %s", strerror(error));
     }
     free(keys);
 }
 
-/* Returns NULL with errno set. */
+/* Returns NULL with errno set. A device that has failed gets blank keys, so that the others go on. */
 static struct keys *keys_make(const struct region *region, const struct device *device, struct source source)
 {
     uint64_t segment_bytes = 1ULL << (63 - __builtin_clzll(MIN(device->limits.max_mr_size, 1ULL << 46)));
@@ -71,8 +71,13 @@ static struct keys *keys_make(const struct region *region, const struct device *
     if (!keys)
         return NULL;
     *keys = (struct keys){.segment_bytes = segment_bytes};
+    bool blank = __atomic_load_n(&device->failed, __ATOMIC_RELAXED);
     for (uint64_t done = 0; done < region->size; done += segment_bytes) {
         uint64_t start = source.start + done;
+        if (blank) {
+            keys->segments[keys->count++] = (struct key){0};
+            continue;
+        }
         struct ibv_mr *mr =
             register_segment(region, device->pd, source.fd, start, MIN(segment_bytes, region->size - done));
         if (!mr) {

@@ -229,6 +229,7 @@ static void add_messages(struct chain *chain)
         stream_fill_request(connection, add_request(chain, IBV_WR_SEND, NULL));
 }
 
+/* Returns whether the caller may go on with the connection. */
 static bool submit(struct chain *chain)
 {
     struct verbs_connection *connection = chain->connection;
@@ -242,19 +243,22 @@ static bool submit(struct chain *chain)
     send->posted += chain->count;
     node->counters.verbs_posts += chain->payload_requests != 0;
     node->counters.verbs_work_requests += chain->payload_requests;
-    if (ibv_post_send(connection->qp, chain->requests, &bad)) {
-        connection_lose(connection, "the queue pair takes no request");
-        return false;
-    }
-    poller_activate(node, &connection->poller);
-    return true;
+    if (!connection->porter)
+        poller_activate(node, &connection->poller);
+    struct porter *porter = porter_step_out(connection);
+    send->refused = ibv_post_send(connection->qp, chain->requests, &bad) != 0;
+    return porter_step_in(porter);
 }
 
-/* Returns whether it posted anything. */
+/* Returns whether to try another. */
 static bool post_chain(struct verbs_connection *connection)
 {
     struct send_queue *send = &connection->send;
     uint32_t depth = connection->queues.depth, room = depth - (uint32_t)(send->posted - send->freed);
+    if (send->refused)
+        connection_lose(connection, "the queue pair takes no request");
+    if (connection->lost)
+        return false;
     struct chain chain; /* its arrays are too large to clear */
     chain.connection = connection;
     chain.capacity = MIN(room, CHAIN_MAX);

@@ -1,10 +1,12 @@
-/* The node's RDMA devices and their rails. All but the ports' state is fixed once verbs_open returns. */
+/* The node's RDMA devices and their rails. All but their state and threads is fixed once verbs_open returns.
+ */
 #pragma once
 
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
 
 #include "daemon/channels/verbs/verbs.h"
+#include "daemon/channels/verbs/wrecker.h"
 #include "daemon/peers/address.h"
 
 #define RAIL_ADDRESSES_MAX 4
@@ -19,7 +21,7 @@ struct device {
     struct ibv_device_attr limits;
     struct ibv_pd *pd;
     struct event *alarms;
-    bool failed;
+    bool failed; /* for good; workers read it without the lock */
 };
 
 struct rail {
@@ -28,6 +30,8 @@ struct rail {
     enum transport transport;
     uint32_t max_message;
     struct ibv_port_attr state;
+    struct porter *porter; /* once it has one */
+    struct wrecker wrecker;
 
     unsigned address_count;
     struct rdma_cm_id *listeners[RAIL_ADDRESSES_MAX];
@@ -42,6 +46,7 @@ struct verbs {
     struct rdma_event_channel *cm;
     struct event *cm_event;
     struct list connections; /* until they are torn down */
+    uint64_t break_turn;     /* the latest turn of the engine in which one was given up */
 
     unsigned device_count;
     struct device devices[RAILS_MAX];
@@ -63,6 +68,8 @@ int rail_set_traffic_class(const struct node *node, struct rdma_cm_id *id);
 void rails_discover(struct node *node);
 void rails_note(struct verbs *verbs, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+/* On the control thread, without the lock. Its rails carry nothing from then on. */
+void device_fail(struct device *device, const char *what);
 /* libevent's callbacks, for a device's asynchronous events and for the node's rdma_cm events. */
 void device_on_alarm(int fd, short events, void *argument);
 void cm_on_event(int fd, short events, void *argument);

@@ -41,10 +41,8 @@ int verbs_open(struct node *node)
         rails_discover(node);
 
     int error = node->rail_count ? read_all_events(node) : 0;
-    if (error) {
-        verbs_close(node);
+    if (error)
         return error;
-    }
     for (unsigned i = 0; i < node->rail_count; i++)
         log_info("rail %s listens at %s", verbs->rails[i].name, verbs->rails[i].addresses[0]);
     if (verbs->cm && verbs->note[0])
@@ -55,17 +53,19 @@ int verbs_open(struct node *node)
 void verbs_close(struct node *node)
 {
     struct verbs *verbs = node->verbs;
-    if (!verbs)
-        return;
-    connections_close(verbs);
-    for (unsigned i = 0; i < node->rail_count; i++)
-        for (unsigned j = 0; j < verbs->rails[i].address_count; j++)
-            rdma_destroy_id(verbs->rails[i].listeners[j]);
+    for (unsigned i = 0; i < node->rail_count; i++) {
+        porter_stop(verbs->rails[i].porter);
+        wrecker_close(&verbs->rails[i].wrecker);
+    }
     for (unsigned i = 0; i < verbs->device_count; i++) {
         if (verbs->devices[i].alarms)
             event_free(verbs->devices[i].alarms);
         ibv_dealloc_pd(verbs->devices[i].pd);
     }
+    /* Last, since librdmacm closes a removed device with the last of its ids. */
+    for (unsigned i = 0; i < node->rail_count; i++)
+        for (unsigned j = 0; j < verbs->rails[i].address_count; j++)
+            rdma_destroy_id(verbs->rails[i].listeners[j]);
     if (verbs->cm_event)
         event_free(verbs->cm_event);
     if (verbs->cm)
@@ -77,6 +77,11 @@ void verbs_close(struct node *node)
 Peer__Rail **verbs_rails(const struct node *node)
 {
     return node->verbs ? node->verbs->descriptions : NULL;
+}
+
+bool verbs_rail_has_thread(const struct node *node, unsigned rail)
+{
+    return rail < node->rail_count && node->verbs->rails[rail].porter;
 }
 
 static const char *state_name(const struct rail *rail)

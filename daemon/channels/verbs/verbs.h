@@ -5,9 +5,11 @@
 
 #include "daemon/peers/link.h"
 
-/* On the control thread, before the engine starts and after it has stopped. Finds the rails, listens on them,
+/* On the control thread, before the engine starts. Finds the rails, listens on them,
  * and sets node->rail_count, which is 0 without --listen, without options.verbs, or without a device. */
 int verbs_open(struct node *node);
+/* Without the lock, once the links are gone and the mailbox is drained. On a dead port it can take a minute.
+ */
 void verbs_close(struct node *node);
 
 /* On a worker, without the lock. They fill region->keys on every rail or on none, and free them. */
@@ -17,6 +19,7 @@ void verbs_unpin(struct region *region);
 
 /* This node's rails for a Hello, node->rail_count of them. Needs no lock. */
 Peer__Rail **verbs_rails(const struct node *node);
+bool verbs_rail_has_thread(const struct node *node, unsigned rail);
 /* Sets the keys rails and rail_note. */
 void verbs_report(struct node *node, json_t *object);
 

@@ -52,6 +52,7 @@ EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *
 {
     struct ibv_qp_cap wanted = qp_init_attr->cap;
     struct ibv_port_attr port;
+    check_slow_call("ibv_create_qp");
     if (qp_init_attr->srq)
         violation("the shim does not model shared receive queues");
     if (qp_init_attr->srq || !within_limits(&wanted) || ibv_query_port(pd->context, 1, &port)) {
@@ -74,6 +75,7 @@ static void conclude(struct pair *pair)
 
 EXPORT int ibv_destroy_qp(struct ibv_qp *qp)
 {
+    wait_as_on_a_dead_port("ibv_destroy_qp");
     pthread_mutex_lock(&shim_lock);
     struct pair *pair = pair_of(qp);
     if (pair) {

@@ -4,9 +4,10 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <unistd.h>
 #include <utlist.h>
 
-enum { SERIAL_SHIFT = 40 };
+enum { SERIAL_SHIFT = 40, SLOW_POST_US = 20000 };
 #define RECEIVE_BIT (1ULL << (SERIAL_SHIFT - 1))
 
 #define REFUSE(error, ...) (violation(__VA_ARGS__), (error))
@@ -49,6 +50,8 @@ static int check_piece(const struct pair *pair, const struct ibv_send_wr *reques
 
 static int check_send(const struct pair *pair, const struct ibv_send_wr *request, size_t ahead)
 {
+    if (pair->reset)
+        return REFUSE(EINVAL, "a post to a queue pair that has been reset");
     int error = check_room(&pair->send, ahead, request->num_sge);
     uint64_t size = 0;
     for (int i = 0; !error && i < request->num_sge; i++) {
@@ -88,6 +91,8 @@ static void account_chain(struct pair *pair, const struct ibv_send_wr *chain, si
         writes += chain[i].opcode == IBV_WR_RDMA_WRITE;
         pair->count.writes += chain[i].opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
         pair->count.reads += chain[i].opcode == IBV_WR_RDMA_READ;
+        for (int piece = 0; on_rail_thread() && piece < chain[i].num_sge; piece++)
+            pair->count.rail_thread_bytes += chain[i].sg_list[piece].length;
     }
     pair->count.chains++;
     pair->count.writes += writes;
@@ -144,6 +149,8 @@ static int unknown_pair(void)
 int shim_post_send(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_send_wr **bad)
 {
     size_t count = 0;
+    if (on_rail_thread() && getenv("VERBS_SHIM_SLOW_RAIL_THREAD"))
+        usleep(SLOW_POST_US);
     pthread_mutex_lock(&shim_lock);
     struct pair *pair = pair_of(qp);
     int error = pair ? post_sends(pair, chain, &count) : unknown_pair();
@@ -196,6 +203,7 @@ static bool accept_completion(struct ibv_wc *completion)
     completion->wr_id = queue->caller_ids[position % queue->depth];
     if (position >= queue->freed)
         queue->freed = position + 1;
+    pair->count.rail_thread_completions += on_rail_thread();
     if (queue == &pair->send) {
         pair->broken |= completion->status != IBV_WC_SUCCESS;
         flush_note_completion(pair);

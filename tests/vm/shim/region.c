@@ -39,6 +39,7 @@ static struct ibv_mr *refuse(int error)
 
 static struct ibv_mr *register_region(struct ibv_pd *pd, void *address, size_t length, struct region about)
 {
+    check_slow_call("a registration");
     if (length > lowered("VERBS_SHIM_MAX_MR", UINT64_MAX))
         return refuse(EINVAL);
     about.mr = REAL(ibv_reg_mr_iova2, "IBVERBS_1.8")(pd, address, length, about.iova, about.access);
@@ -110,6 +111,7 @@ static struct region *take_region(const struct ibv_mr *mr)
 
 EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
 {
+    check_slow_call("ibv_dereg_mr");
     struct region *region = take_region(mr);
     if (!region) {
         violation("ibv_dereg_mr of something that is not registered");

@@ -41,9 +41,11 @@ void report_counters(const struct pair *pair)
     snprintf(line, sizeof line,
              "{\"pid\": %d, \"requests\": %" PRIu64 ", \"chains\": %" PRIu64 ", \"writes\": %" PRIu64
              ", \"reads\": %" PRIu64 ", \"writes_without_read\": %" PRIu64
-             ", \"completions_before_flush\": %" PRIu64 ", \"broken\": %d}",
+             ", \"completions_before_flush\": %" PRIu64 ", \"rail_thread_bytes\": %" PRIu64
+             ", \"rail_thread_completions\": %" PRIu64 ", \"broken\": %d}",
              getpid(), pair->send.posted, pair->count.chains, pair->count.writes, pair->count.reads,
-             pair->count.writes_without_read, pair->count.completions_before_flush, pair->broken);
+             pair->count.writes_without_read, pair->count.completions_before_flush,
+             pair->count.rail_thread_bytes, pair->count.rail_thread_completions, pair->broken);
     append_line("VERBS_SHIM_COUNTERS", line);
 }
 

@@ -44,11 +44,13 @@ struct pair {
     uint32_t serial, max_inline;
     uint64_t max_message, break_after;
     pid_t creator;
-    bool broken, overrun_reported;
+    const struct rdma_cm_id *id;
+    bool broken, reset, overrun_reported;
     struct queue send, receive;
     struct unflushed *unflushed;
     struct {
         uint64_t chains, writes, reads, writes_without_read, completions_before_flush;
+        uint64_t rail_thread_bytes, rail_thread_completions;
     } count;
     struct pair *next;
 };
@@ -73,6 +75,11 @@ struct pair *pair_of(const struct ibv_qp *qp);
 int shim_post_send(struct ibv_qp *qp, struct ibv_send_wr *chain, struct ibv_send_wr **bad);
 int shim_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *chain, struct ibv_recv_wr **bad);
 int shim_poll_cq(struct ibv_cq *cq, int capacity, struct ibv_wc *completions);
+
+/* teardown.c */
+bool on_rail_thread(void);
+void check_slow_call(const char *call);
+void wait_as_on_a_dead_port(const char *call);
 
 /* flush.c */
 void flush_note_post(struct pair *pair, const struct ibv_send_wr *request, uint64_t position);

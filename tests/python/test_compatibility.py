@@ -221,7 +221,7 @@ def exports_of(library):
 
 
 def test_libraries_export_their_interface_and_no_more():
-    declarations = output_of("cc", "-E", "-P", INCLUDE / "gpurdma.h")
+    declarations = output_of("cc", "-E", "-P", INCLUDE / "gpurdma.h")  # which must work without -I
     assert exports_of("libgpurdma.so") == set(re.findall(r"\b(gpurdma_\w+)\(", declarations))
     assert not re.search(r"\benum \w", declarations), "an enum's size is the compiler's choice; use unsigned"
     if (PREFIX / "lib/libgpurdma-fi.so").exists():

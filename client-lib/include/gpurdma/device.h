@@ -1,6 +1,8 @@
 /* Device queues, through which running kernels copy and notify. This is the host's part, which gpurdma.h
  * includes; the kernels' is gpurdma_device.cuh. The daemon drains the queues and drives the NIC. */
+#ifndef GPURDMA_H
 #include "gpurdma.h"
+#endif
 
 #ifndef GPURDMA_DEVICE_H
 #define GPURDMA_DEVICE_H

@@ -21,7 +21,9 @@
  * To retry, close the group and form a new one. A call that is refused for its own arguments, or with
  * -EAGAIN, breaks nothing, and does not count as made.
  */
+#ifndef GPURDMA_H
 #include "gpurdma.h"
+#endif
 
 #ifndef GPURDMA_GROUPS_H
 #define GPURDMA_GROUPS_H

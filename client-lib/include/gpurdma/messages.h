@@ -9,7 +9,9 @@
  *
  * A receive that is cancelled before it has a message takes none. One that has its message is given half a
  * second to finish; after that the message is lost, and its send fails too unless it has succeeded. */
+#ifndef GPURDMA_H
 #include "gpurdma.h"
+#endif
 
 #ifndef GPURDMA_MESSAGES_H
 #define GPURDMA_MESSAGES_H

@@ -3,7 +3,9 @@
  * A name lives in its publisher's daemon, belongs to the publisher's user and namespace, and vanishes with
  * its client. Others ask for it as "HOST:PORT/name", or on the same node as "name". It is UTF-8 text without
  * control characters, and has no colon before its first slash. */
+#ifndef GPURDMA_H
 #include "gpurdma.h"
+#endif
 
 #ifndef GPURDMA_NAMES_H
 #define GPURDMA_NAMES_H

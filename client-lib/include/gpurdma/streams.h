@@ -14,7 +14,9 @@
  * and the queue is busy until the graph and all its instances are destroyed. Do not run two instances of one
  * graph at once. Once a region is released, replays fail with -EINVAL; once the client is closed, they do
  * nothing. */
+#ifndef GPURDMA_H
 #include "gpurdma.h"
+#endif
 
 #ifndef GPURDMA_STREAMS_H
 #define GPURDMA_STREAMS_H

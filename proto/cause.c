@@ -64,6 +64,10 @@ static const struct {
     [CAUSE_FILE_SHORT] = {ENODATA, "the file ends before its region does; restore it, or register it anew"},
     [CAUSE_FILE_FAILED] = {EIO, "the file could not be read, written or synced; see its daemon's log"},
     [CAUSE_RETRY] = {EAGAIN, "the work was interrupted; try again"},
+    [CAUSE_SWEPT] = {EAGAIN, "the work was interrupted; try again"},
+    [CAUSE_UNSETTLED] = {EHOSTUNREACH,
+                         "the request was cancelled, but the other side has not confirmed that; its "
+                         "owner can keep the bytes out by revoking the token or closing the lease"},
     [CAUSE_NOT_PERMITTED] = {EPERM, "this needs the admin socket; run it as root or as the daemon's user"},
     [CAUSE_TRUNCATED] = {EMSGSIZE, "the message was longer than its buffer; probe for its size first"},
     [CAUSE_ENDPOINT_GONE] = {EOWNERDEAD,
@@ -88,6 +92,11 @@ int cause_status(unsigned cause)
 const char *cause_text(unsigned cause)
 {
     return cause < CAUSE_COUNT ? causes[cause].text : "a newer gpurdmad reported a failure; see its log";
+}
+
+enum cause cause_when_unknown(enum cause cause)
+{
+    return cause_status(cause) == -ECANCELED ? CAUSE_UNSETTLED : cause;
 }
 
 int failure_set(struct failure *failure, enum cause cause, const char *format, ...)

@@ -48,12 +48,17 @@ enum cause {
     CAUSE_RANK_LOST,
     CAUSE_GROUP_ABORTED,
     CAUSE_MESSAGE_ABANDONED,
+    CAUSE_UNSETTLED,
+    CAUSE_SWEPT, /* never a request's result: an errand's asker sends the bytes again */
     CAUSE_COUNT
 };
 
 /* Both take any number, also one from a newer release. */
 int cause_status(unsigned cause); /* 0 or a negative errno */
 const char *cause_text(unsigned cause);
+
+/* For a request whose outcome is unknown. "Cancelled" would say that nothing of it lands any more. */
+enum cause cause_when_unknown(enum cause cause);
 
 /* A cause, and a text that names the particulars and the remedy. */
 struct failure {

@@ -37,6 +37,7 @@ enum {
     RING_QUIET = 2,        /* success does not wake the queue's descriptor */
     RING_DST_SECTIONS = 4, /* the side spans regions: its layout begins with sections, and its handle is 0 */
     RING_SRC_SECTIONS = 8,
+    RING_UNSETTLED = 128, /* set by a daemon: it has sent bytes of this request that may yet land */
 };
 
 #define RING_FAN_OUT_MAX 64U

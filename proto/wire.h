@@ -41,7 +41,7 @@ enum {
     FRAME_STREAMING = 1, /* the whole copy is far larger than the cache */
     FRAME_PACK = 2,      /* gather or scatter the extent's pieces in bulk */
     FRAME_PLAIN = 128,   /* COPY_PLAIN */
-    FRAME_MAY_LAND = 4,  /* in the answer to a RELAY: bytes for a destination that failed may yet arrive */
+    FRAME_MAY_LAND = 4,  /* answering a FORWARD or RELAY: bytes that failed may yet arrive */
 };
 
 struct frame {
@@ -86,6 +86,7 @@ struct frame_value {
 struct frame_destination {
     struct node_id node;
     struct grant_id grant;
+    uint64_t epoch; /* the grant's, as the requester knew it */
     uint64_t lease;
     uint32_t member;
     uint32_t copy_flags;

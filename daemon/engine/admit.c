@@ -4,6 +4,7 @@
 #include "daemon/engine/spread.h"
 #include "daemon/peers/link.h"
 #include "daemon/planner/stripes.h"
+#include "daemon/remote/sweep.h"
 
 #define FORWARDED_CHUNK_BYTES WIRE_CHUNK_MAX
 
@@ -178,6 +179,8 @@ enum cause transfer_admit(struct transfer *transfer)
         return cause;
     if (transfer->request.op == RING_WATCH)
         return CAUSE_RETRY; /* until it is aborted */
+    if ((cause = sweep_admit(transfer)))
+        return cause;
 
     const struct grant *other = counterpart(transfer);
     if ((cause = apply_lease(transfer, &transfer->src, other)) ||

@@ -20,6 +20,7 @@ struct chunk {
     struct claim src_slot, dst_slot;
     struct pass src_pass, dst_pass;
     struct buffer forwarding; /* the op's body */
+    uint64_t epoch;           /* that the body names */
     struct op op;
 };
 
@@ -48,4 +49,5 @@ bool chunks_give_back_staging(struct transfer *transfer);
 void chunks_withdraw(struct transfer *transfer);
 void chunks_break_connection(struct transfer *transfer);
 bool chunks_hold_report(const struct transfer *transfer);
+bool chunks_are_writing(const struct transfer *transfer);
 bool chunks_may_land(const struct transfer *transfer);

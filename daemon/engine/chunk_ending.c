@@ -2,6 +2,7 @@
 #include "daemon/engine/chunk.h"
 #include "daemon/peers/link.h"
 #include "daemon/remote/atomics.h"
+#include "daemon/remote/sweep.h"
 
 /* A daemon's own channels can be slow to start, but unlike a client they are rarely stopped. */
 #define STALL_LIMIT_WITHOUT_CLIENT (5 * SECOND)
@@ -53,12 +54,18 @@ void chunks_withdraw(struct transfer *transfer)
     chunks_give_back_staging(transfer);
 }
 
+/* The requests of a batch that were not the reason for its end are run again, and must not overtake it. */
+static bool is_run_again(const struct transfer *transfer)
+{
+    return transfer->batch && !transfer->client->closing && transfer->cause != CAUSE_RETRY;
+}
+
 void chunks_break_connection(struct transfer *transfer)
 {
     list_for_each (struct chunk, chunk, &transfer->chunks, in_transfer) {
-        if (*chunk->step == STEP_MOVE && chunk->op.kind != OP_COPY) {
+        if ((*chunk->step == STEP_MOVE && chunk->op.kind != OP_COPY) ||
+            (*chunk->step == STEP_COMMIT && is_run_again(transfer)))
             lane_break(chunk->lane, "a request that has to end got no answer");
-        }
     }
 }
 
@@ -74,19 +81,16 @@ static enum hazard hazard_of(const struct chunk *chunk)
     case STEP_FILL:
         return transfer->src.region->client == transfer->client ? HAZARD_TOUCHES_CLIENT : HAZARD_NONE;
     case STEP_EMPTY:
+        if (is_run_again(transfer) && transfer->plan.after != &staged_channel) /* only that keeps the order */
+            return HAZARD_TOUCHES_CLIENT;
         return transfer->dst.region->client == transfer->client ? HAZARD_TOUCHES_CLIENT : HAZARD_MAY_LAND;
     case STEP_WORD:
         return transfer->word.region->client == transfer->client ? HAZARD_TOUCHES_CLIENT : HAZARD_MAY_LAND;
     case STEP_COMMIT:
-        /* Unless its riders have all gone, a relayed chunk must be known to be over before they get it anew.
-         */
-        return chunk_is_relayed(chunk) && transfer->cause != CAUSE_CANCELLED && transfer->cause != CAUSE_RETRY
-                   ? HAZARD_TOUCHES_CLIENT
-                   : HAZARD_MAY_LAND;
-    case STEP_AWAIT_FENCE: /* it ends by itself as soon as it may */
-        return HAZARD_TOUCHES_CLIENT;
     case STEP_FORWARD:
         return HAZARD_MAY_LAND;
+    case STEP_AWAIT_FENCE: /* it ends by itself as soon as it may */
+        return HAZARD_TOUCHES_CLIENT;
     default:
         return HAZARD_NONE;
     }
@@ -105,8 +109,18 @@ bool chunks_hold_report(const struct transfer *transfer)
     return worst_hazard(transfer) >= (transfer->out_of_patience ? HAZARD_TOUCHES_CLIENT : HAZARD_MAY_LAND);
 }
 
+bool chunks_are_writing(const struct transfer *transfer)
+{
+    list_for_each (struct chunk, chunk, &transfer->chunks, in_transfer)
+        if (*chunk->step == STEP_MOVE || *chunk->step == STEP_EMPTY || *chunk->step == STEP_COMMIT)
+            return true;
+    return false;
+}
+
 bool chunks_may_land(const struct transfer *transfer)
 {
+    bool unswept = (transfer->request.flags & RING_UNSETTLED) ||
+                   (transfer->handed_on && sweep_is_awaited(&transfer->dst));
     return worst_hazard(transfer) != HAZARD_NONE ||
-           (transfer->handed_on && transfer_bytes_in_place(transfer) < transfer->request.size);
+           (unswept && transfer_bytes_in_place(transfer) < transfer->request.size);
 }

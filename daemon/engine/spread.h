@@ -1,10 +1,6 @@
 /* A spread moves the bytes of transfers that span regions or share a source, by cutting them into parts:
  * plain transfers between one region and another. The members themselves only apply their words and report.
- *
- * Members on other nodes ride together: one part takes their next chunk to the node with the lowest id, which
- * runs a spread of its own for them, and so on down a chain. Rising ids keep chains from waiting for each
- * other's staging in a circle. What a relay fails to deliver is sent again directly, so a member fails only
- * for reasons of its own. */
+ */
 #pragma once
 
 #include "daemon/engine/transfer.h"

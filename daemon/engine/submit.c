@@ -92,6 +92,7 @@ void transfer_run(struct client *client, const struct order *order, struct erran
     transfer->request.src_layout_bytes = transfer->request.dst_layout_bytes = 0;
     transfer->streaming = order->streaming;
     transfer->riders = riders;
+    transfer->epoch = order->epoch;
     side_take(&transfer->src, order->src.handle, order->src.extent, order->src.blob);
     side_take(&transfer->dst, order->dst.handle, order->dst.extent, order->dst.blob);
     if (order->spread)

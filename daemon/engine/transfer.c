@@ -53,7 +53,7 @@ static void begin(struct transfer *transfer)
     } else if (transfer->spread) {
         spread_start(transfer);
     } else {
-        /* Its lost chunks ended only once they were fenced; but not those behind a relay. */
+        /* Its lost chunks have been fenced and swept; but not what a relay has failed to deliver. */
         transfer->unknown &= buffer_size(&transfer->riders) != 0;
         flow_enqueue(transfer->flow, transfer);
     }
@@ -84,6 +84,8 @@ void transfer_resume(struct transfer *transfer)
 
 static void advance_ending(struct transfer *transfer)
 {
+    if (transfer->epoch) /* a sweep may be waiting for its chunks */
+        engine_changed(transfer->client->node);
     if (transfer->spread && spread_holds_report(transfer))
         return;
     if (list_empty(&transfer->chunks))

@@ -6,6 +6,7 @@
 #include "daemon/base/log.h"
 #include "daemon/peers/alarm.h"
 #include "daemon/peers/peers.h"
+#include "proto/text.h"
 
 /* Long enough for a peer that we cannot dial to dial us. */
 #define REFUSAL_GRACE (250 * MILLISECOND)
@@ -30,6 +31,7 @@ void connect_succeeded(struct link *link)
 void connect_stop(struct link *link)
 {
     connect_succeeded(link);
+    claims_stop(link);
     link->control->redial_delay = 0;
 }
 
@@ -101,7 +103,7 @@ static bool is_final(struct link *link, const struct failure *failure)
 {
     struct link_control *control = link->control;
     if (link->state != LINK_UP)
-        return !link->restart_until || failure->cause != CAUSE_UNREACHABLE;
+        return (!link->restart_until || failure->cause != CAUSE_UNREACHABLE) && !claims_are_open(link);
     if (!control->refused_since)
         control->refused_since = link->node->now;
     return link->node->now - control->refused_since >= REFUSAL_GRACE;
@@ -155,6 +157,23 @@ static const char *find_obstacle(const struct link *link, const struct line *lin
     }
 }
 
+void connect_redirect(struct link *link, const Peer__Hello *hello)
+{
+    text_clean(link->address, sizeof(link->address), hello->address);
+    claims_drop(link);
+    connect_stop(link);
+    link->control->heard = true;
+    control_post(link->node, &link->control->tend);
+}
+
+/* A token's address may be that of a client's proxy, which would then carry every client's data. */
+static bool is_detour(const struct link *link, const Peer__Hello *hello)
+{
+    char advertised[ADDRESS_MAX];
+    text_clean(advertised, sizeof(advertised), hello->address);
+    return link->state != LINK_UP && strcmp(advertised, link->address) != 0;
+}
+
 static void on_answered(void *owner, struct line *line, const Peer__Hello *hello,
                         const union endpoint *endpoint)
 {
@@ -162,6 +181,12 @@ static void on_answered(void *owner, struct line *line, const Peer__Hello *hello
     struct failure failure;
     bool stranger = !is_node(&hello->node, &link->id);
     const char *obstacle = find_obstacle(link, line, hello);
+    if (!stranger && is_detour(link, hello)) {
+        link->control->dial = NULL;
+        line_close(line);
+        connect_redirect(link, hello);
+        return;
+    }
     if (!stranger && !obstacle) {
         link->control->dial = NULL;
         if (!session_is(link, hello->session))

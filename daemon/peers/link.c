@@ -27,6 +27,7 @@ static void tend(struct task *task)
     /* On a new connection, the ledger repeats what was lost. */
     if (control->outbox_failed)
         connect_again(link, "a message could not be queued");
+    claims_tend(link);
     connect_tend(link);
     lanes_tend(link);
 }
@@ -38,6 +39,7 @@ static void link_init(struct link_control *control, struct node *node)
     link->control = control;
     control->down_since = node->now;
     task_init(&control->tend, tend);
+    list_init(&control->claims);
     for (unsigned rail = 0; rail < node->nics->count; rail++)
         for (unsigned priority = 0; priority < PRIORITY_COUNT; priority++)
             lane_init(&link->rails[rail].lanes[priority], link, node->nics->at[rail].channel, rail, priority);
@@ -65,6 +67,7 @@ void link_free(struct link *link)
 {
     struct link_control *control = link->control;
     task_cancel(&control->tend);
+    claims_drop(link);
     visits_link_ended(link);
     list_remove(&link->in_node);
     HASH_DELETE(in_ids, link->node->peers->by_id, control);
@@ -89,9 +92,14 @@ struct link *link_get(struct node *node, const struct node_id *id, const char *a
     struct link_control *control;
     HASH_FIND(in_ids, node->peers->by_id, id, sizeof(*id), control);
     struct link *link = control ? &control->link : make_room(node) ? link_new(node, id) : NULL;
-    /* A token with a false address must not spoil the link for those that come after it. */
-    if (link && link->state == LINK_DOWN)
+    if (!link || link->state == LINK_UP || strcmp(link->address, address) == 0)
+        return link;
+    if (link->state == LINK_DOWN && !ledger_is_used(link)) {
+        claims_drop(link);
         text_clean(link->address, sizeof(link->address), address);
+    } else {
+        claims_add(link, address);
+    }
     return link;
 }
 

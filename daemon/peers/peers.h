@@ -43,6 +43,8 @@ struct link_control {
     uint64_t redial_delay;
     uint64_t refused_since; /* the first of an unbroken run of definite failures, or 0 */
     struct failure dial_failure;
+    struct list claims; /* claims.c's own */
+    unsigned claim_count;
     uint64_t peer_incarnation, peer_serial; /* of the latest Hello that gave us a line */
 
     struct line *line;
@@ -94,11 +96,21 @@ void connect_stop(struct link *link);
 void connect_succeeded(struct link *link);
 /* Whether to take a peer's dial, and if so for which link. */
 Peer__Verdict connect_judge(struct node *node, const Peer__Hello *hello, struct link **link);
+/* The node has said where it listens, and a link without a session dials that from now on. */
+void connect_redirect(struct link *link, const Peer__Hello *hello);
 /* The control connection has broken. */
 void connect_again(struct link *link, const char *why);
 /* Ends the session or the attempt at one, and takes the link down; or waits on, if the peer restarts. */
 void connect_lose(struct link *link, const struct failure *failure);
 bool link_awaits_restart(const struct link *link);
+
+/* claims.c. Adding is for any thread, and so is dropping while the link is down. */
+void claims_add(struct link *link, const char *address);
+void claims_tend(struct link *link);
+/* Whether the node may yet answer at one of them. */
+bool claims_are_open(const struct link *link);
+void claims_stop(struct link *link);
+void claims_drop(struct link *link);
 
 /* session.c */
 /* Makes the line the link's control connection. It resumes the link's session or else begins the line's own.

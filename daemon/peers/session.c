@@ -78,6 +78,7 @@ static int begin(struct link *link, const struct session_secret *secret, const P
     link->state = LINK_UP;
     link->dialer = control->confirmed = dialer;
     link->restart_until = 0;
+    claims_drop(link);
     link->peer_drained = control->age_ticks = 0;
     text_clean(link->address, sizeof(link->address), hello->address);
     memcpy(control->key, secret->key, sizeof(control->key));

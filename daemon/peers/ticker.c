@@ -22,7 +22,8 @@ static bool is_silent(struct link_control *control)
     control->unanswered_ticks = control->asked ? control->unanswered_ticks + 1 : 0;
     control->silent_ticks = control->heard ? 0 : control->silent_ticks + 1;
     control->heard = false;
-    return control->silent_ticks >= SILENT_TICKS_MAX;
+    /* An address that was claimed at the last moment gets what is left of the peer timeout. */
+    return control->silent_ticks >= (claims_are_open(&control->link) ? TICKS_PER_TIMEOUT : SILENT_TICKS_MAX);
 }
 
 static bool has_dead_lane(struct link *link)
@@ -89,6 +90,7 @@ static void tick(struct link *link)
         link->awaits_interfaces = false;
         engine_changed(link->node);
     }
+    claims_tend(link);
     if (is_silent(link->control))
         lose_to_silence(link);
     else if (link->state == LINK_UP && has_dead_lane(link))

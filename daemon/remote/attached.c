@@ -127,6 +127,7 @@ bool attached_resolved(struct link *link, const struct grant_id *id, const Peer_
     grant->asked = 0;
     grant->access = resolved->access;
     grant->owner = resolved->owner;
+    grant->epoch = resolved->epoch;
     bool taken = (grant->members = calloc(resolved->n_members, sizeof(*grant->members)));
     for (size_t i = 0; taken && i < resolved->n_members; i++)
         taken = take_member(grant, resolved->members[i]);

@@ -1,5 +1,7 @@
 #include "daemon/remote/describe.h"
 
+#include "daemon/peers/line.h"
+
 /* One allocation holds a member's whole message. */
 struct description {
     Peer__Member member;
@@ -57,6 +59,7 @@ void describe_grant(struct link *link, struct grant_id id, uint64_t serial, cons
     if (!cause) {
         resolved.access = grant->access;
         resolved.owner = grant->owner;
+        resolved.epoch = grant->epoch;
         resolved.members = calloc(grant->count, sizeof(void *));
         while (resolved.members && described < grant->count &&
                (resolved.members[described] = describe_member(&grant->members[described])))
@@ -65,6 +68,10 @@ void describe_grant(struct link *link, struct grant_id id, uint64_t serial, cons
             resolved.n_members = described;
         else
             cause = CAUSE_NO_MEMORY;
+    }
+    if (peer__resolved__get_packed_size(&resolved) > LINE_MESSAGE_MAX - KIB) {
+        resolved.n_members = 0;
+        cause = CAUSE_TOO_BIG;
     }
     resolved.cause = cause;
     resolved.serial = serial;

@@ -81,9 +81,10 @@ void proxy_end(struct link *asker)
     free(proxy);
 }
 
-bool destination_encode(struct buffer *out, const struct ring_request *request, const struct handle *handle,
+bool destination_encode(struct buffer *out, const struct transfer *transfer, const struct handle *handle,
                         struct extent extent, uint64_t size)
 {
+    const struct ring_request *request = &transfer->request;
     const struct link *link = handle->grant->link;
     size_t address_bytes = roundup(strlen(link->address) + 1, sizeof(uint64_t));
     struct frame_destination *header = (void *)buffer_reserve(out, FRAME_DESTINATION_MAX);
@@ -93,6 +94,7 @@ bool destination_encode(struct buffer *out, const struct ring_request *request, 
     strncpy(address, link->address, address_bytes);
     *header = (struct frame_destination){.node = link->id,
                                          .grant = handle->grant_id,
+                                         .epoch = transfer->epoch ?: handle->grant->epoch,
                                          .lease = request->lease,
                                          .member = handle->member,
                                          .copy_flags = request->copy_flags,
@@ -138,6 +140,7 @@ enum cause destination_decode(struct link *asker, const uint8_t **at, const uint
         return CAUSE_INVALID;
     const uint8_t *extent = *at + sizeof(*header) + header->address_bytes;
     *at = extent + header->extent_bytes;
+    order->epoch = header->epoch;
     order->request.lease = header->lease;
     order->request.copy_flags = header->copy_flags;
     order->request.require_channels = header->require_channels;

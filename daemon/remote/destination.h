@@ -5,7 +5,7 @@
 #include "daemon/engine/transfer.h"
 
 /* Appends one for size bytes of a peer's region. Returns false when out of memory. */
-bool destination_encode(struct buffer *out, const struct ring_request *request, const struct handle *handle,
+bool destination_encode(struct buffer *out, const struct transfer *transfer, const struct handle *handle,
                         struct extent extent, uint64_t size);
 
 /* Takes the next one from the bytes at *at, which lie in a blob, and fills in the order's options and its

@@ -23,7 +23,6 @@ struct commission {
     struct delivery {
         struct errand errand;
         struct commission *commission;
-        bool remote;
     } deliveries[];
 };
 
@@ -37,9 +36,9 @@ static void answer(struct task *task)
     /* At a stop the connection ends instead, and the peer asks again. */
     if (commission->lane && !commission->node->stopping) {
         if (!relay && commission->last.cause)
-            lane_answer(commission->lane, commission->call, commission->last.cause);
-        else
-            lane_send(commission->lane, &value.frame);
+            value.frame = (struct frame){FRAME_DONE, value.frame.flags, commission->last.cause,
+                                         .length = sizeof(struct frame), commission->call};
+        lane_send(commission->lane, &value.frame);
     }
     claim_release(&commission->slot);
     list_remove(&commission->in_lane);
@@ -52,8 +51,7 @@ static void note_result(struct errand *errand, const struct ring_result *result)
     struct commission *commission = delivery->commission;
     commission->last = *result;
     commission->failed |= (uint64_t)(result->cause != CAUSE_NONE) << (delivery - commission->deliveries);
-    /* On this node, what is sent again queues behind what is left. */
-    commission->may_land |= delivery->remote && (result->flags & RING_OUTCOME_UNKNOWN);
+    commission->may_land |= result->flags & RING_OUTCOME_UNKNOWN;
     if (--commission->running == 0)
         engine_defer(commission->node, &commission->answering);
 }
@@ -91,7 +89,6 @@ static bool begin_order(struct lane *lane, const struct frame_target *call, stru
 static void deliver(struct commission *commission, unsigned index, struct order *order, enum cause refusal)
 {
     struct errand *errand = &commission->deliveries[index].errand;
-    commission->deliveries[index].remote = side_link(&order->dst);
     if (!refusal && !order->src.handle)
         refusal = CAUSE_NO_MEMORY;
     if (refusal || commission->node->stopping)

@@ -11,8 +11,9 @@ struct holder {
     struct grant_id grant;
     uint64_t lease;
 
-    uint64_t drain, asked_at; /* 0 until it is asked to drain */
-    enum cause cause;
+    uint64_t drain, asked_at; /* 0 unless it has been asked to drain */
+    enum cause cause;         /* the gate's; without one, it drains the errands before the epoch, and stays */
+    uint64_t epoch;
 };
 
 static struct holder *find_holder(const struct link *link, const struct gate *gate)
@@ -59,6 +60,7 @@ static void send_drain(struct holder *holder)
     Peer__Drain drain = PEER__DRAIN__INIT;
     drain.id = holder->drain;
     drain.cause = holder->cause;
+    drain.epoch = holder->cause ? 0 : holder->epoch;
     drain.lease = holder->lease;
     if (!holder->lease)
         drain.grant = (ProtobufCBinaryData){sizeof(holder->grant.bytes), holder->grant.bytes};
@@ -79,31 +81,63 @@ static void set_fence_timer(struct link *link)
 static void fence(struct timer *timer)
 {
     struct link *link = container_of(timer, struct link, ledger.fence_timer);
-    log_warning("%s has not let go of a revoked region in time; its data connections are cut until it does",
+    log_warning("%s has not stopped its work on a region in time; its data connections are cut until it does",
                 link->address);
     link->node->counters.fences++;
     link->fenced = true;
     link_break_lanes(link, "the peer is fenced");
     list_for_each (struct holder, holder, &link->ledger.draining, in_link)
-        list_remove(&holder->in_gate);
+        if (holder->cause)
+            list_remove(&holder->in_gate);
     engine_changed(link->node);
+}
+
+static void ask_to_drain(struct holder *holder)
+{
+    struct link *link = holder->link;
+    if (!holder->drain) {
+        holder->asked_at = link->node->now;
+        list_remove(&holder->in_link);
+        list_append(&link->ledger.draining, &holder->in_link);
+    }
+    holder->drain = ++link->ledger.last_drain;
+    send_drain(holder);
+    if (!link->fenced)
+        set_fence_timer(link);
 }
 
 void holders_drain(struct gate *gate)
 {
     list_for_each (struct holder, holder, &gate->holders, in_gate) {
-        struct link *link = holder->link;
-        holder->drain = ++link->ledger.last_drain;
-        holder->asked_at = link->node->now;
         holder->cause = gate->closed;
-        list_remove(&holder->in_link);
-        list_append(&link->ledger.draining, &holder->in_link);
-        send_drain(holder);
-        if (link->fenced)
+        ask_to_drain(holder);
+        if (holder->link->fenced)
             list_remove(&holder->in_gate);
-        else
-            set_fence_timer(link);
     }
+}
+
+void holders_tell_epoch(struct grant *grant)
+{
+    list_for_each (struct holder, holder, &grant->gate.holders, in_gate) {
+        holder->epoch = grant->epoch;
+        ask_to_drain(holder);
+    }
+}
+
+bool holders_have_drained(const struct gate *gate)
+{
+    list_for_each (struct holder, holder, &gate->holders, in_gate)
+        if (holder->drain && !holder->link->fenced)
+            return false;
+    return true;
+}
+
+static void keep_holder(struct holder *holder)
+{
+    holder->drain = 0;
+    list_remove(&holder->in_link);
+    list_append(&holder->link->ledger.holders, &holder->in_link);
+    engine_changed(holder->link->node);
 }
 
 void holder_drained(struct link *link, const Peer__Drained *drained)
@@ -112,7 +146,7 @@ void holder_drained(struct link *link, const Peer__Drained *drained)
         link_break_lanes(link, "the peer lost work on one of its connections");
     list_for_each (struct holder, holder, &link->ledger.draining, in_link) {
         if (holder->drain == drained->id) {
-            free_holder(holder);
+            (holder->cause ? free_holder : keep_holder)(holder);
             break;
         }
     }

@@ -12,6 +12,10 @@ enum cause holder_add(struct link *link, struct gate *gate, const struct grant_i
 void holder_forget(struct link *link, struct gate *gate);
 /* The gate has just been closed. */
 void holders_drain(struct gate *gate);
+/* The open grant's epoch has just begun. */
+void holders_tell_epoch(struct grant *grant);
+/* Or have been fenced. */
+bool holders_have_drained(const struct gate *gate);
 void holder_drained(struct link *link, const Peer__Drained *drained);
 void holders_ask_again(struct link *link);
 void holders_init(struct link *link);

@@ -196,6 +196,7 @@ static bool receive_done(struct lane *lane, struct op *op, const struct frame *f
     if ((moves_data && lane->channel == CHANNEL_VERBS) || (!frame->cause && !success_is_done) ||
         frame->cause == CAUSE_RETRY)
         return false;
+    op->may_land = frame->flags & FRAME_MAY_LAND;
     lane_finish(op, frame->cause);
     return true;
 }
@@ -253,7 +254,7 @@ static void drop_connection(struct lane *lane)
     connection->ops->destroy(connection);
 
     for (struct op *op; (op = list_pop(&lane->ops, struct op, in_lane));) {
-        lane->lost_writes |= op->kind == OP_WRITE || op->kind == OP_READ;
+        lane->lost_writes |= op->kind == OP_WRITE || op->kind == OP_READ || op->kind == OP_COMMIT;
         end_op(link, op, CAUSE_RETRY);
     }
     for (struct op *op; (op = list_pop(&lane->backlog, struct op, in_lane));)

@@ -7,6 +7,7 @@
 #include "daemon/remote/destination.h"
 #include "daemon/remote/fence.h"
 #include "daemon/remote/holder.h"
+#include "daemon/remote/sweep.h"
 
 /* A message of the peer's that cannot be answered yet. */
 struct question {
@@ -16,7 +17,7 @@ struct question {
     bool (*answer)(struct question *question); /* returns false if it is too early */
     bool awaits_ops;
     struct grant_id grant;
-    uint64_t lease, serial;
+    uint64_t lease, serial, epoch;
 };
 
 void ledger_send(struct link *link, Peer__Message__BodyCase kind, ProtobufCMessage *body)
@@ -89,6 +90,28 @@ static bool answer_resolve(struct question *question)
     return true;
 }
 
+static bool answer_sweep(struct question *question)
+{
+    struct link *link = question->link;
+    if (link->node->stopping)
+        return true;
+    struct grant *grant = NULL;
+    if (grant_lookup(link->node, &question->grant, &grant) == CAUSE_RETRY)
+        return false;
+    if (grant) {
+        sweep_begin(grant, question->epoch);
+        question->epoch = 0;
+        if (!sweep_is_done(grant))
+            return false;
+    }
+    Peer__Sweep swept = PEER__SWEEP__INIT;
+    swept.grant = (ProtobufCBinaryData){sizeof(question->grant.bytes), question->grant.bytes};
+    swept.serial = question->serial;
+    swept.epoch = grant ? grant->epoch : 0;
+    ledger_send(link, PEER__MESSAGE__BODY_SWEPT, &swept.base);
+    return true;
+}
+
 /* Opening a window touches nothing that the owner does not guard itself, and may wait for a stopped client.
  */
 static bool has_op_to_drain(const struct list *ops, const struct question *question)
@@ -102,12 +125,24 @@ static bool has_op_to_drain(const struct list *ops, const struct question *quest
     return false;
 }
 
-static bool answer_drain(struct question *question)
+static bool has_drained(const struct question *question)
 {
     struct link *link = question->link;
+    if (question->epoch) {
+        const struct grant *grant = attached_find(link, &question->grant);
+        return !grant || !sweep_has_stale_writers(grant);
+    }
     for (struct lane *lane = link_next_lane(link, NULL); lane; lane = link_next_lane(link, lane))
         if (has_op_to_drain(&lane->ops, question) || has_op_to_drain(&lane->backlog, question))
             return false;
+    return true;
+}
+
+static bool answer_drain(struct question *question)
+{
+    struct link *link = question->link;
+    if (!has_drained(question))
+        return false;
     Peer__Drained drained = PEER__DRAINED__INIT;
     drained.id = question->serial;
     drained.fence = ledger_has_lost_work(link);
@@ -134,16 +169,22 @@ static bool read_id(const ProtobufCBinaryData *bytes, struct grant_id *id)
 
 static bool receive_drain(struct link *link, const Peer__Drain *drain)
 {
-    struct question question = {link, .answer = answer_drain, .awaits_ops = true, .lease = drain->lease,
-                                .serial = drain->id};
-    if (!drain->cause || drain->cause == CAUSE_RETRY ||
+    struct question question = {link,
+                                .answer = answer_drain,
+                                .awaits_ops = true,
+                                .lease = drain->lease,
+                                .serial = drain->id,
+                                .epoch = drain->epoch};
+    if (!drain->cause == !drain->epoch || (drain->epoch && drain->lease) || drain->cause == CAUSE_RETRY ||
         (!drain->lease && !read_id(&drain->grant, &question.grant)))
         return false;
-    struct grant *grant;
+    struct grant *grant = attached_find(link, &question.grant);
     if (drain->lease)
         transfers_abort(link->node, &(struct transfer_match){.link = link, .lease = drain->lease},
                         drain->cause);
-    else if ((grant = attached_find(link, &question.grant)))
+    else if (grant && drain->epoch)
+        sweep_enter_epoch(grant, drain->epoch);
+    else if (grant)
         attached_fail(grant, drain->cause);
     return ask(question);
 }
@@ -156,6 +197,19 @@ static bool receive_forget(struct link *link, const Peer__Forget *forget)
     struct grant *grant = grant_find(link->node, &id);
     if (grant)
         holder_forget(link, &grant->gate);
+    return true;
+}
+
+static bool receive_swept(struct link *link, const Peer__Sweep *swept)
+{
+    struct grant_id id;
+    if (!read_id(&swept->grant, &id))
+        return false;
+    struct grant *grant = attached_find(link, &id);
+    if (grant) {
+        sweep_answered(grant_ref(grant), swept);
+        grant_unref(grant);
+    }
     return true;
 }
 
@@ -188,6 +242,12 @@ bool ledger_receive(struct link *link, const Peer__Message *message)
     case PEER__MESSAGE__BODY_DRAINED:
         holder_drained(link, message->drained);
         return true;
+    case PEER__MESSAGE__BODY_SWEEP:
+        return read_id(&message->sweep->grant, &id) &&
+               ask((struct question){link, .answer = answer_sweep, .grant = id,
+                                     .serial = message->sweep->serial, .epoch = message->sweep->epoch});
+    case PEER__MESSAGE__BODY_SWEPT:
+        return receive_swept(link, message->swept);
     case PEER__MESSAGE__BODY_FENCE:
         fence_serve(link, message->fence);
         return true;
@@ -247,6 +307,7 @@ void ledger_connected(struct link *link)
     fences_ask_again(link);
     holders_ask_again(link);
     attached_ask_again(link);
+    sweeps_ask_again(link);
     if (link->node->stopping)
         ledger_announce_stop(link);
     engine_changed(link->node);

@@ -17,7 +17,8 @@ const struct setting relayed_staged = {.two_daemons = true, .relayed = true, STA
 struct scene scene_new(const struct setting *setting, size_t size)
 {
     const char *limit = scoped_text("%u", setting->limits_ms ?: PATIENCE_MS / 2);
-    struct daemon_options options = {.arguments = WORDS("--peer-timeout", limit, "--restart-wait", limit)};
+    struct daemon_options options = {
+        .arguments = words_join(WORDS("--peer-timeout", limit, "--restart-wait", limit), setting->arguments)};
     struct scene scene = {.setting = setting, .size = size, .relay = setting->relayed ? relay_start() : NULL};
     scene.far_daemon = scene.relay ? daemon_start_behind(scene.relay, &options) : daemon_start(&options);
     scene.near_daemon = setting->two_daemons ? daemon_start(&options) : scene.far_daemon;
@@ -71,6 +72,14 @@ void scene_expect_service(const struct scene *scene)
 void expect_running(gpurdma_client *client, gpurdma_request request)
 {
     must_fail(EINPROGRESS, gpurdma_wait(client, request, A_WHILE_MS));
+}
+
+void expect_unsettled(gpurdma_client *client, gpurdma_request request)
+{
+    struct gpurdma_completion done = completion_of(client, request);
+    must_fail(EHOSTUNREACH, done.status);
+    require(done.flags & GPURDMA_OUTCOME_UNKNOWN);
+    expect_text(done.cause, "cancelled");
 }
 
 void await_first_bytes(const struct buffer *buffer, uint64_t seed)

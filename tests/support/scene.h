@@ -18,6 +18,7 @@ struct setting {
     bool relayed; /* the far daemon is behind a relay */
     enum memory near, far;
     unsigned limits_ms; /* --peer-timeout and --restart-wait; 0 is longer than any pause of a test */
+    const char *const *arguments; /* more for the daemons, or NULL */
 };
 
 /* "staged" has malloc memory at both ends. */
@@ -55,6 +56,8 @@ void scene_expect_service(const struct scene *scene);
 
 /* The request is still running after A_WHILE_MS. */
 void expect_running(gpurdma_client *client, gpurdma_request request);
+/* The request ends as one does that was cancelled while its bytes could still land. */
+void expect_unsettled(gpurdma_client *client, gpurdma_request request);
 /* Returns as soon as the buffer begins with the seed's pattern. */
 void await_first_bytes(const struct buffer *buffer, uint64_t seed);
 

@@ -216,7 +216,7 @@ static void one_is_cancelled(const void *argument)
     struct buffer *word = add_signal(fan, victim, 1);
     fan_start_stalled(fan, 0);
     must(gpurdma_cancel(fan->client, fan->requests[victim]));
-    must_fail(ECANCELED, result_of(fan->client, fan->requests[victim]));
+    expect_unsettled(fan->client, fan->requests[victim]);
     relay_stall(fan->nodes[0].wire, false);
     expect_all_but(fan, victim);
     assert_int_equal(buffer_word(word, 0), 0);
@@ -227,7 +227,7 @@ static void one_is_detached(void)
     struct fan *fan = chain_new(LONG_SIZE, true);
     fan_start_stalled(fan, 0);
     must(gpurdma_release(fan->targets[0].attached));
-    must_fail(ECANCELED, result_of(fan->client, fan->requests[0]));
+    expect_unsettled(fan->client, fan->requests[0]);
     relay_stall(fan->nodes[0].wire, false);
     expect_all_but(fan, 0);
 }
@@ -293,28 +293,19 @@ static void a_lost_relay_is_bypassed(const void *argument)
 }
 
 /* The relay gives up on a node that is silent for a while. What it had sent may yet land there, so that
- * node's request must not succeed before the peer timeout has fenced it, while the others do. */
-static void bytes_that_may_still_land_are_waited_out(void)
+ * node's request must not succeed before its daemon has swept it, while the others do. */
+static void bytes_that_may_still_land_are_swept(void)
 {
-    enum { PEER_TIMEOUT_MS = 5000 };
-    struct fan *fan = fan_new(
-        (struct fan_setting){.nodes = NODES,
-                             .size = LONG_SIZE,
-                             .wires = true,
-                             .arguments = WORDS("--peer-timeout", scoped_text("%d", PEER_TIMEOUT_MS))});
+    struct fan *fan = fan_new((struct fan_setting){
+        .nodes = NODES, .size = LONG_SIZE, .wires = true, .arguments = WORDS("--peer-timeout", "600s")});
     fan_add_to_each_node(fan, MEMORY_SHARED);
-    uint64_t began = clock_now();
     fan_start_stalled(fan, LAST);
-    wait_until(daemon_counter(fan->nodes[0].daemon, "relay_bypasses") > 0);
+    expect_all_but(fan, LAST);
+    require(daemon_counter(fan->home, "relay_bypasses") > 0);
+    must_fail(EINPROGRESS, gpurdma_wait(fan->client, fan->requests[LAST], 0));
     relay_stall(fan->nodes[LAST].wire, false);
-    struct gpurdma_completion first = completion_of(fan->client, fan->requests[0]);
-    struct gpurdma_completion last = completion_of(fan->client, fan->requests[LAST]);
-    must(first.status);
-    must(last.status);
-    fan_expect_arrival(fan, 1);
-    buffer_expect_all(fan->targets[LAST].buffer, NEAR_SEED);
-    require(last.finished_ns >= began + PEER_TIMEOUT_MS * MILLISECOND);
-    require(first.finished_ns < last.finished_ns);
+    fan_expect_arrival(fan, LAST);
+    require(daemon_counter(fan->nodes[LAST].daemon, "sweeps") > 0);
 }
 
 /* NODES stands for the source's daemon. */
@@ -394,7 +385,7 @@ int main(int argc, char **argv)
         CASE_IN(a_lost_relay_is_bypassed, first_killed),
         CASE_IN(a_lost_relay_is_bypassed, first_frozen),
         CASE_IN(a_lost_relay_is_bypassed, middle_frozen),
-        CASE(bytes_that_may_still_land_are_waited_out),
+        CASE(bytes_that_may_still_land_are_swept),
         CASE_IN(a_clean_restart_fails_none, source),
         CASE_IN(a_clean_restart_fails_none, first),
         CASE_IN(a_clean_restart_fails_none, middle),

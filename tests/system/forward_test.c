@@ -162,7 +162,7 @@ static void a_cancel_ends_it_without_its_signal(void)
     gpurdma_request request = start_stalled(&trio, &opts);
     must(gpurdma_cancel(trio.client, request));
     struct gpurdma_completion done = completion_of(trio.client, request);
-    must_fail(ECANCELED, done.status);
+    must_fail(EHOSTUNREACH, done.status);
     require(done.flags & GPURDMA_OUTCOME_UNKNOWN);
     buffer_expect(trio.dst.buffer, 0, done.bytes, NEAR_SEED, 0);
     relay_stall(trio.dst.wire, false);

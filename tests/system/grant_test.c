@@ -260,7 +260,8 @@ static void cancel_and_deadline_end_a_wait_for_a_frozen_peer(const void *setting
     assert_int_equal(late.bytes, 0);
     assert_non_null(strstr(late.cause, "deadline"));
     must(gpurdma_cancel(scene.client, unwanted));
-    must_fail(ECANCELED, result_of(scene.client, unwanted));
+    struct gpurdma_completion cancelled = completion_of(scene.client, unwanted);
+    must_fail(cancelled.flags & GPURDMA_OUTCOME_UNKNOWN ? EHOSTUNREACH : ECANCELED, cancelled.status);
     thaw(scene.far_daemon->pid);
     scene_expect_service(&scene);
     assert_int_equal(buffer_word(word, 0), 0);

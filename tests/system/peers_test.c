@@ -57,16 +57,28 @@ static void expect_words(const char *text, const char *const *words)
             fail_because("'%s' is missing in: %s", *words, text);
 }
 
-/* The far side's token, as if its daemon were at another address. */
+/* The side's token, as if its daemon were at another address. */
+static const char *misaddressed(const struct side *side, const char *address)
+{
+    struct token token = token_of(side);
+    char *text = scoped_alloc(TOKEN_TEXT_MAX);
+    snprintf(token.address, sizeof(token.address), "%s", address);
+    token_format(&token, text);
+    return text;
+}
+
+static gpurdma_region *attach_without_waiting(gpurdma_client *client, const char *token)
+{
+    gpurdma_region *region;
+    must(gpurdma_attach_set(client, token, GPURDMA_ATTACH_NO_WAIT, &region, 1));
+    return region;
+}
+
 static void expect_refusal(const struct side *near, const struct side *far, const char *address, int error,
                            const char *const *words)
 {
-    struct token token = token_of(far);
-    char text[TOKEN_TEXT_MAX];
-    snprintf(token.address, sizeof(token.address), "%s", address);
-    token_format(&token, text);
     gpurdma_region *region;
-    must_fail(error, gpurdma_attach(near->client, text, &region));
+    must_fail(error, gpurdma_attach(near->client, misaddressed(far, address), &region));
     expect_words(gpurdma_last_error(), words_join(words, WORDS(address)));
 }
 
@@ -119,6 +131,41 @@ static void listener_that_never_answers_is_given_up(void)
     struct side near = side_of(START(.arguments = HASTY)), far = side_of(START());
     expect_refusal(&near, &far, silent_port(), EHOSTUNREACH, WORDS("no answer", "firewall"));
     wait_until(tcp_connections(near.daemon) == 0);
+}
+
+static void false_addresses_being_dialled_fail_no_other_attach(void)
+{
+    struct side near = side_of(START(.arguments = PATIENT)), far = side_of(START());
+    gpurdma_client *mistaken = client_open(near.daemon);
+    for (unsigned i = 0; i < 40; i++)
+        attach_without_waiting(mistaken, misaddressed(&far, silent_port()));
+    wait_until(tcp_connections(near.daemon) > 1);
+    expect_reach(&near, &far);
+    wait_until(tcp_connections(near.daemon) == LINK_CONNECTIONS);
+}
+
+static void false_address_does_not_displace_the_true_one(void)
+{
+    struct side near = side_of(START()), far = side_of(START());
+    gpurdma_region *region = attach(near.client, far.token), *other;
+    daemon_stop(far.daemon);
+    must_fail(EHOSTUNREACH, copy_now(near.client, near.buffer->region, 0, region, 0, SIZE, NULL));
+    must_fail(EHOSTUNREACH,
+              gpurdma_attach(client_open(near.daemon), misaddressed(&far, closed_port()), &other));
+    daemon_start_again(far.daemon);
+    wait_until(daemon_number(far.daemon, "grants") == 1);
+    expect_get(&near, region, &far);
+}
+
+static void proxy_in_a_token_carries_no_data(void)
+{
+    struct side near = side_of(START()), far = side_of(START(.listen = "127.0.0.1:0"));
+    struct relay *proxy = relay_start();
+    relay_forward_to(proxy, far.daemon->address);
+    attach(client_open(near.daemon), misaddressed(&far, relay_address(proxy)));
+    expect_reach(&near, &far);
+    assert_int_equal(relay_state(proxy).accepted, 1);
+    require(relay_state(proxy).bytes < SIZE);
 }
 
 static void frozen_peer_is_lost_and_found_again(void)
@@ -300,6 +347,46 @@ static void unknown_messages_are_ignored_and_malformed_ones_are_not(void)
     }
 }
 
+static void answer_resolve(struct mock_peer *mock, const Peer__Resolve *resolve, uint64_t size)
+{
+    Peer__Member member = PEER__MEMBER__INIT, *members = &member;
+    Peer__Resolved resolved = PEER__RESOLVED__INIT;
+    Peer__Message message = PEER__MESSAGE__INIT;
+    member.size = size;
+    resolved.grant = resolve->grant;
+    resolved.serial = resolve->serial;
+    resolved.access = READ_WRITE;
+    resolved.n_members = 1;
+    resolved.members = &members;
+    message.body_case = PEER__MESSAGE__BODY_RESOLVED;
+    message.resolved = &resolved;
+    mock_send(mock, &message);
+}
+
+/* The owner has forgotten the holder that the first answer made, and would not have it drain. */
+static void answer_to_a_forgotten_resolve_is_not_taken(void)
+{
+    struct side side = side_for_mocks();
+    struct token token = token_of(&side);
+    Peer__Hello hello = mock_hello(&token.node);
+    struct mock_peer *mock = mock_dial(side.daemon);
+    mock_greet(mock, &hello);
+    char text[TOKEN_TEXT_MAX];
+    struct token mocks = token;
+    memcpy(mocks.node.bytes, hello.node.data, sizeof(mocks.node.bytes));
+    token_format(&mocks, text);
+
+    gpurdma_region *region = attach_without_waiting(side.client, text);
+    const Peer__Resolve *stale = mock_await(mock, PEER__MESSAGE__BODY_RESOLVE)->resolve;
+    must(gpurdma_release(region));
+    mock_await(mock, PEER__MESSAGE__BODY_FORGET);
+    region = attach_without_waiting(side.client, text);
+    const Peer__Resolve *fresh = mock_await(mock, PEER__MESSAGE__BODY_RESOLVE)->resolve;
+    answer_resolve(mock, stale, SIZE / 2);
+    answer_resolve(mock, fresh, SIZE / 4);
+    assert_int_equal(region_info(region).bytes, SIZE / 4);
+}
+
 static void require_ipv6(void)
 {
     struct sockaddr_in6 address = {.sin6_family = AF_INET6, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
@@ -473,6 +560,9 @@ int main(int argc, char **argv)
         CASE(token_of_another_cluster_is_refused),
         CASE(each_failure_to_reach_has_its_own_text),
         CASE(listener_that_never_answers_is_given_up),
+        CASE(false_addresses_being_dialled_fail_no_other_attach),
+        CASE(false_address_does_not_displace_the_true_one),
+        CASE(proxy_in_a_token_carries_no_data),
         CASE(frozen_peer_is_lost_and_found_again),
         CASE(dead_peer_is_lost_without_the_timeout),
         CASE(restart_is_waited_for),
@@ -484,6 +574,7 @@ int main(int argc, char **argv)
         CASE(overtaken_hello_leaves_the_session_alone),
         CASE(peer_without_a_common_version_gets_no_session),
         CASE(unknown_messages_are_ignored_and_malformed_ones_are_not),
+        CASE(answer_to_a_forgotten_resolve_is_not_taken),
         CASE_WITH("is_reached_by_ipv6", is_reached_at, "[::1]:0"),
         CASE_WITH("is_reached_by_host_name", is_reached_at, "localhost:0"),
         CASE(bad_addresses_are_refused_at_the_start),

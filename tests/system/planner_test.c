@@ -341,7 +341,7 @@ static void transfers_show_their_progress(void)
     assert_in_range(json_number_at(row, "done_bytes"), 0, scene.size - 1);
     expect_in(text_of(daemon, WORDS("transfers")), json_text_at(row, "peer"));
     must(gpurdma_cancel(scene.client, request));
-    must_fail(ECANCELED, result_of(scene.client, request));
+    expect_unsettled(scene.client, request);
     wait_until(json_array_size(json_at(daemon_report(daemon, "transfers"), "transfers")) == 0);
 }
 

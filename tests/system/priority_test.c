@@ -91,7 +91,8 @@ static void bulk_moves_while_urgent_work_is_left(const void *argument)
     size_t later = 0;
     for (size_t i = 0; i < ARRAY_SIZE(urgent); i++) {
         struct gpurdma_completion done = completion_of(scene.client, urgent[i]);
-        require(done.status == 0 || done.status == -ECANCELED);
+        require(done.status == 0 ||
+                done.status == (done.flags & GPURDMA_OUTCOME_UNKNOWN ? -EHOSTUNREACH : -ECANCELED));
         later += done.finished_ns > end;
     }
     assert_in_range(later, ARRAY_SIZE(urgent) / 4, ARRAY_SIZE(urgent));

@@ -1,4 +1,5 @@
-/* The six promises, with real processes killed and frozen. */
+/* The six promises, with real processes killed and frozen. field_peers_test has the second, and frozen peers
+ * against the third. */
 #include <limits.h>
 
 #include "tests/support/support.h"
@@ -48,22 +49,6 @@ static void no_call_hangs_on_a_dead_daemon(void)
     assert_true(ms_since(began) < FENCE_MS + SLACK_MS);
 }
 
-/* 2. Success means that the bytes are in place. */
-
-static void no_success_while_the_receiving_daemon_is_frozen(const void *setting)
-{
-    struct scene scene = scene_new(setting, 4 * KIB);
-    freeze(scene.far_daemon->pid);
-    gpurdma_request request = scene_put(&scene, NULL);
-    expect_running(scene.client, request);
-    scene_expect_untouched(&scene);
-    thaw(scene.far_daemon->pid);
-    must(result_of(scene.client, request));
-    freeze(scene.far_daemon->pid);
-    buffer_expect_all(scene.far, NEAR_SEED);
-    thaw(scene.far_daemon->pid);
-}
-
 /* 3. An ended request touches no memory, and a revoked grant reaches none. */
 
 static void ended_get_writes_no_more(const void *setting)
@@ -88,48 +73,6 @@ static void request_outlasts_its_deadline_while_its_daemon_is_frozen(void)
     expect_running(scene.client, request);
     thaw(scene.near_daemon->pid);
     must_fail(ETIMEDOUT, result_of(scene.client, request));
-}
-
-/* The relay holds bytes that were sent before the owner took its memory back, and delivers them after. */
-static void refill_behind_a_frozen_peer(const struct scene *scene, bool get, bool release)
-{
-    gpurdma_request request = scene_stalled(scene, get, NULL);
-    freeze(scene->near_daemon->pid);
-    uint64_t began = clock_now();
-    if (release)
-        buffer_release(scene->far);
-    else
-        must(gpurdma_revoke(scene->far->region, scene->token));
-    assert_true(ms_since(began) < FENCE_MS + SLACK_MS);
-    buffer_fill(scene->far, NEW_SEED);
-    relay_stall(scene->relay, false);
-    thaw(scene->near_daemon->pid);
-    int result = result_of(scene->client, request);
-    if (!get || result != 0) /* all of a get may have been on its way already */
-        must_fail(EKEYREVOKED, result);
-    scene_expect_service(scene);
-    buffer_expect_all(scene->far, NEW_SEED);
-}
-
-static void frozen_writer_cannot_write_after_revoke(const void *setting)
-{
-    struct scene scene = scene_new(setting, 32 * MIB);
-    refill_behind_a_frozen_peer(&scene, false, false);
-}
-
-static void frozen_writer_cannot_write_after_release(void)
-{
-    static const struct setting setting = {.two_daemons = true, .relayed = true, .far = MEMORY_MALLOC};
-    struct scene scene = scene_new(&setting, 32 * MIB);
-    refill_behind_a_frozen_peer(&scene, false, true);
-}
-
-static void frozen_reader_cannot_read_after_revoke(const void *setting)
-{
-    struct scene scene = scene_new(setting, 32 * MIB);
-    refill_behind_a_frozen_peer(&scene, true, false);
-    for (size_t at = 0; at < scene.size; at += 512)
-        require(!buffer_holds(scene.near, at, 16, NEW_SEED, at));
 }
 
 static void revoke_stops_a_running_copy(const void *setting)
@@ -361,15 +304,9 @@ int main(int argc, char **argv)
     const struct test_case cases[] = {
         CASES_EVERYWHERE(requests_end_once_when_their_target_is_killed),
         CASE(no_call_hangs_on_a_dead_daemon),
-        CASES_EVERYWHERE(no_success_while_the_receiving_daemon_is_frozen),
         CASE_IN(ended_get_writes_no_more, relayed),
         CASE_IN(ended_get_writes_no_more, relayed_staged),
         CASE(request_outlasts_its_deadline_while_its_daemon_is_frozen),
-        CASE_IN(frozen_writer_cannot_write_after_revoke, relayed),
-        CASE_IN(frozen_writer_cannot_write_after_revoke, relayed_staged),
-        CASE(frozen_writer_cannot_write_after_release),
-        CASE_IN(frozen_reader_cannot_read_after_revoke, relayed),
-        CASE_IN(frozen_reader_cannot_read_after_revoke, relayed_staged),
         CASES_EVERYWHERE(revoke_stops_a_running_copy),
         CASES_SHARED(dead_owners_token_never_reaches_a_successor),
         CASE_IN(released_regions_token_never_reaches_the_next_at_its_address, one_node_staged),

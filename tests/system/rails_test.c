@@ -305,7 +305,7 @@ static unsigned cancel_behind_a_stall(struct scene *scene, bool to_the_end)
     wait_until(rail_number(scene->near_daemon, "tcp", "peers") == 0);
     relay_stall(scene->relay, to_the_end);
     struct gpurdma_completion done = completion_of(scene->client, put);
-    must_fail(ECANCELED, done.status);
+    must_fail(done.flags & GPURDMA_OUTCOME_UNKNOWN ? EHOSTUNREACH : ECANCELED, done.status);
     relay_stall(scene->relay, false);
     return done.flags;
 }

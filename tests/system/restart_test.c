@@ -83,6 +83,28 @@ static void atomics_stay_exact_across_restarts(const void *argument)
     check_fetch_adds(&scene, 15000, 3700, outage->far ? restart_far : restart_near);
 }
 
+/* The addition is with the owner's thread, which cannot say before the stop whether it has made it. */
+static void stopped_owners_atomic_never_happens_twice(const void *argument)
+{
+    const struct outage *outage = argument;
+    struct scene scene = scene_new(outage->setting, 4 * KIB);
+    struct owner *stopped = owner_start(scene.far_daemon, MEMORY_MALLOC, scene.size, 0);
+    gpurdma_region *word = attach(scene.client, stopped->token);
+    gpurdma_request addition;
+    uint64_t sum;
+    freeze(stopped->pid);
+    must(gpurdma_fetch_add(word, 0, 1, NULL, NULL, &addition));
+    must(fetch_add_now(scene.client, scene.attached, 0, 0, NULL)); /* it follows on the same way */
+    daemon_restart(leaver(&scene, outage));
+    thaw(stopped->pid);
+    struct gpurdma_completion done = completion_of(scene.client, addition);
+    must(fetch_add_now(scene.client, word, 0, 0, &sum));
+    if (done.status)
+        require((done.flags & GPURDMA_OUTCOME_UNKNOWN) && sum <= 1);
+    else
+        assert_int_equal(sum, 1);
+}
+
 static void restart_both(const struct scene *scene)
 {
     process_signal(scene->near_daemon->process, SIGTERM);
@@ -218,6 +240,7 @@ int main(int argc, char **argv)
         CASES_EACH_DAEMON_STAGED(copy_succeeds_across_a_restart),
         CASES_EACH_DAEMON(atomics_stay_exact_across_restarts),
         CASES_EACH_DAEMON_STAGED(atomics_stay_exact_across_restarts),
+        CASES_EACH_DAEMON(stopped_owners_atomic_never_happens_twice),
         CASE(atomics_stay_exact_when_both_restart_at_once),
         CASES_EACH_DAEMON(tokens_leases_and_watches_go_on),
         CASE_IN(crash_fails_requests_and_replays_none, requesters_relayed),

@@ -100,6 +100,10 @@ void requests_reap(struct requests *requests)
 void requests_end(struct requests *requests, uint32_t index, enum cause cause, uint8_t flags)
 {
     uint64_t now = clock_now();
+    if (cause && (ring_plain_part(requests->rings, index)->flags & RING_UNSETTLED)) {
+        cause = cause_when_unknown(cause);
+        flags |= RING_OUTCOME_UNKNOWN;
+    }
     requests->rings->results[index] = (struct ring_result){
         .status = cause_status(cause), .cause = cause, .flags = flags, .started = now, .finished = now};
     finish(requests, index);

@@ -28,7 +28,7 @@
     X(memcpy_bytes) X(gpu_bytes) X(library_bytes) X(file_bytes) \
     X(file_direct_bytes) X(file_syncs) X(gpu_kernels) X(agent_retries) X(relayed_bytes) \
     X(device_entries) X(tcp_forgeries) \
-    X(relay_bypasses) X(plans_searched)
+    X(relay_bypasses) X(plans_searched) X(sweeps)
 /* clang-format on */
 
 /* Byte counters count payload only. */

@@ -7,6 +7,7 @@
 #include "daemon/engine/flow.h"
 #include "daemon/engine/trace.h"
 #include "daemon/peers/link.h"
+#include "daemon/remote/sweep.h"
 #include "proto/bounce.h"
 
 /* What a chunk takes of its flow's budget. A flow leaves some of a client's bounce slots to the others. */
@@ -116,7 +117,7 @@ static bool went_unanswered(const struct chunk *chunk)
     if (*chunk->step == STEP_WORD)
         return op->word.serial;
     if (*chunk->step == STEP_FORWARD)
-        return op->cause == CAUSE_RETRY || cause_status(op->cause) == -EHOSTUNREACH;
+        return op->cause == CAUSE_RETRY || op->may_land || cause_status(op->cause) == -EHOSTUNREACH;
     bool writes_region = *chunk->step == STEP_COMMIT ||
                          (*chunk->step == STEP_MOVE && op->kind == OP_WRITE && !chunk->transfer->plan.after);
     return writes_region && op->cause == CAUSE_RETRY;
@@ -135,7 +136,8 @@ static bool awaits_fence(const struct chunk *chunk)
             (!transfer->fence_overdue || link_has_spare(lane->link, CHANNEL_TCP | CHANNEL_VERBS)));
 }
 
-/* What a relay or a forwarding peer has passed on is beyond the fence, and left to the transfer. */
+/* What a forwarding peer has passed on is beyond the fence, and left to the transfer; a relay's, to the
+ * spread. */
 static bool may_change_lane(const struct chunk *chunk)
 {
     const struct transfer *transfer = chunk->transfer;
@@ -157,7 +159,7 @@ static void go_on_after_loss(struct waiter *waiter)
         start_again(chunk);
     } else {
         chunk->transfer->unknown |= may_land;
-        end_chunk(chunk, CAUSE_RETRY);
+        end_chunk(chunk, chunk->unanswered && chunk_is_relayed(chunk) ? CAUSE_UNREACHABLE : CAUSE_RETRY);
     }
 }
 
@@ -169,11 +171,18 @@ static bool has_lost_connection(const struct chunk *chunk)
             step == STEP_COMMIT || step == STEP_FORWARD);
 }
 
+static void sweep_destination(struct chunk *chunk)
+{
+    chunk->transfer->handed_on = true;
+    sweep_ask(side_grant(&chunk->transfer->dst), chunk->epoch);
+}
+
 static void survive_loss(struct chunk *chunk)
 {
     static const uint8_t await_fence[] = {STEP_AWAIT_FENCE};
     chunk->unanswered = went_unanswered(chunk);
-    chunk->transfer->handed_on |= chunk->unanswered && *chunk->step != STEP_MOVE;
+    if (chunk->unanswered && *chunk->step != STEP_MOVE && !chunk_is_relayed(chunk))
+        sweep_destination(chunk);
     chunk->step = await_fence;
     release_staging(chunk);
     waiter_init(&chunk->fence_waiter, go_on_after_loss);
@@ -188,6 +197,11 @@ static void step_done(struct op *op)
     pass_leave(&chunk->dst_pass);
     if (has_lost_connection(chunk)) {
         survive_loss(chunk);
+        return;
+    }
+    if (op->cause == CAUSE_SWEPT && *chunk->step == STEP_FORWARD) {
+        sweep_destination(chunk);
+        end_chunk(chunk, CAUSE_RETRY);
         return;
     }
     if (op->cause) {

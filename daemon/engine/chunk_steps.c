@@ -74,8 +74,9 @@ static void forward(struct chunk *chunk)
     struct transfer *transfer = chunk->transfer;
     struct extent dst = extent_after(transfer->dst.extent, chunk->position);
     bool encoded =
-        destination_encode(&chunk->forwarding, &transfer->request, transfer->dst.handle, dst, chunk->op.size);
+        destination_encode(&chunk->forwarding, transfer, transfer->dst.handle, dst, chunk->op.size);
     chunk->op.body = &chunk->forwarding;
+    chunk->epoch = side_grant(&transfer->dst)->epoch;
     run_op(chunk, &tcp_channel, OP_FORWARD, encoded ? reach_region(chunk, &transfer->src) : CAUSE_NO_MEMORY);
 }
 

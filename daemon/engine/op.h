@@ -66,7 +66,7 @@ struct op {
     struct word_op word;
 
     struct buffer *body; /* what follows the target in a FORWARD or RELAY frame */
-    bool may_land;       /* a relay's answer: bytes for a destination that it failed are still about */
+    bool may_land;       /* an errand's answer: bytes that it failed to deliver are still about */
 
     uint64_t scratch[16]; /* the channel's */
 };

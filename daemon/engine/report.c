@@ -42,9 +42,21 @@ static bool splits_batch(enum cause cause)
            cause == CAUSE_FILE_FAILED;
 }
 
-static void run_singly(struct transfer *transfer, uint32_t index, uint64_t size)
+/* For this daemon's successor, and for the library in case it ends the request before there is one. */
+static void mark_unsettled(const struct transfer *transfer)
+{
+    const struct batch *batch = transfer->batch;
+    for (uint32_t i = 0; i < (batch ? batch->count : 1); i++) {
+        uint32_t slot = ring_slot(batch ? batch->ids[i] : transfer->request.id);
+        __atomic_fetch_or(&ring_plain_part(transfer->client->intake.rings, slot)->flags, RING_UNSETTLED,
+                          __ATOMIC_RELAXED);
+    }
+}
+
+static void run_singly(struct transfer *transfer, uint32_t index, uint64_t size, bool unsettled)
 {
     struct ring_request request = transfer->request;
+    request.flags |= unsettled ? RING_UNSETTLED : 0;
     request.id = transfer->batch->ids[index];
     request.size = size;
     request.src_at = transfer->batch->src->words[2 * index];
@@ -56,14 +68,14 @@ static void report_batch(struct transfer *transfer, struct ring_result result)
 {
     struct client *client = transfer->client;
     const struct batch *batch = transfer->batch;
-    bool split = splits_batch(result.cause) && !client->closing;
+    bool split = result.cause && splits_batch(transfer->cause) && !client->closing;
     uint32_t completed = 0;
     uint64_t begin = 0;
     for (uint32_t i = 0; i < batch->count; i++) {
         uint64_t size = batch->src->words[2 * i + 1] - begin;
         begin += size;
         if (unlikely(split && !(batch->ids[i] & RING_CANCEL))) {
-            run_singly(transfer, i, size);
+            run_singly(transfer, i, size, result.flags & RING_OUTCOME_UNKNOWN);
             continue;
         }
         if (i + PREFETCHED_RESULTS < batch->count)
@@ -86,6 +98,8 @@ static struct ring_result result_of(const struct transfer *transfer)
     /* Bytes can be sent again by the next daemon, but a word that may have changed cannot. */
     if (cause == CAUSE_RETRY && unknown && transfer->word_pending && bytes == transfer->request.size)
         cause = CAUSE_DAEMON_LOST;
+    if (unknown && !transfer->parent)
+        cause = cause_when_unknown(cause);
     bool answered = transfer->request.op == RING_ATOMIC || buffer_size(&transfer->riders);
     return (struct ring_result){.status = cause_status(cause),
                                 .cause = (uint16_t)cause,
@@ -109,6 +123,8 @@ void transfer_report(struct transfer *transfer)
         transfer->parent->done(transfer->parent, &result);
         return;
     }
+    if (unlikely(client->node->stopping) && (result.flags & RING_OUTCOME_UNKNOWN))
+        mark_unsettled(transfer);
     intake_untrack(client, transfer, result.cause);
     if (result.cause == CAUSE_RETRY)
         return;

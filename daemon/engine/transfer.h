@@ -37,6 +37,7 @@ struct transfer {
     struct spread *spread; /* while that moves its bytes */
     uint8_t member_index;
     struct buffer riders; /* of a chunk that is relayed: the destinations, encoded */
+    uint64_t epoch;       /* of a peer's errand: its destination's, as the requester knew it; else 0 */
 
     struct plan plan;
     struct flow *flow;
@@ -70,6 +71,7 @@ struct order {
     struct ring_request request;
     struct side src, dst;
     bool streaming;
+    uint64_t epoch;
     struct spread *spread; /* to join, or NULL */
     struct buffer riders;  /* taken; if it has any, dst names only the node that relays to them */
 };

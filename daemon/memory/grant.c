@@ -122,6 +122,7 @@ enum cause grant_open(struct client *client, const struct grant_id *id, const st
     }
     grant->access = access;
     grant->owner = client->id;
+    grant->epoch = node->now;
     grant->client = client;
     grant->count = count;
     /* A grant stays inside its regions' gates until it is quiet, so a quiet region has no holders left. */

@@ -29,6 +29,7 @@ struct grant {
 
     unsigned access;
     uint64_t owner; /* the owning client's id */
+    uint64_t epoch; /* see remote/sweep.h */
     uint32_t count;
     struct member *members; /* NULL while a peer's is not resolved, and once ours is closed and quiet */
 
@@ -43,6 +44,11 @@ struct grant {
     uint64_t asked;     /* the serial of the Resolve that awaits its answer, or 0 */
     unsigned failures;  /* counts the times that it was refused, drained or lost... */
     enum cause failure; /* ...and this is why, the last time */
+    struct doubt {
+        uint64_t asked; /* the serial of the Sweep that awaits its answer, or 0 */
+        uint64_t epoch;
+        bool renewed; /* since that was sent */
+    } doubt;
 };
 
 struct lease {

@@ -1,14 +1,13 @@
 /* Files as regions, here and on a peer. */
 #include <fcntl.h>
-#include <linux/userfaultfd.h>
-#include <pthread.h>
-#include <sys/ioctl.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include "tests/support/disk.h"
+#include "tests/support/jam.h"
 #include "tests/support/support.h"
 
 #define SIZE (3 * MIB + 4099)
@@ -368,52 +367,6 @@ static void memory_does_not_grow_with_the_file(void)
     require(daemon_counter(reader, "file_bytes") == piece + size);
     require(peak_memory(reader->pid) < before + size / 16);
     buffer_expect_all(far, 0);
-}
-
-/* A write from a page that never arrives keeps the file's lock, so that every other write waits. */
-struct jam {
-    int fd, faults;
-    void *page;
-    pthread_t thread;
-};
-
-static void *write_from_missing_page(void *argument)
-{
-    const struct jam *jam = argument;
-    require(pwrite(jam->fd, jam->page, 1, 0) == 1);
-    return NULL;
-}
-
-static void jam_end(void *argument)
-{
-    struct jam *jam = argument;
-    close(jam->faults);
-    pthread_join(jam->thread, NULL);
-    munmap(jam->page, PAGE);
-}
-
-static struct jam *jam_start(int fd)
-{
-    struct jam *jam = scoped_alloc(sizeof(*jam));
-    *jam = (struct jam){.fd = fd, .faults = (int)syscall(SYS_userfaultfd, O_CLOEXEC)};
-    if (jam->faults < 0)
-        skip_because("userfaultfd is not allowed");
-    jam->page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    struct uffdio_register watch = {
-        {(uintptr_t)jam->page, sysconf(_SC_PAGESIZE)}, UFFDIO_REGISTER_MODE_MISSING, 0};
-    struct uffd_msg fault;
-    must_sys(ioctl(jam->faults, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}));
-    must_sys(ioctl(jam->faults, UFFDIO_REGISTER, &watch));
-    must(-pthread_create(&jam->thread, NULL, write_from_missing_page, jam));
-    cleanup_add(jam_end, jam);
-    must_sys(read(jam->faults, &fault, sizeof(fault)));
-    return jam;
-}
-
-static unsigned file_threads(const struct daemon *daemon)
-{
-    const char *command = scoped_text("cat /proc/%d/task/*/comm | grep -cx file", daemon->pid);
-    return strtoul(run_program(WORDS("sh", "-c", command), NULL).out, NULL, 10);
 }
 
 static void stuck_file_holds_up_no_other_client(void)

@@ -8,6 +8,7 @@
 #include "client-lib/names.h"
 #include "client-lib/prepared.h"
 #include "client-lib/sized.h"
+#include "client-lib/streams/streams.h"
 
 unsigned process_forks;
 
@@ -115,6 +116,9 @@ void gpurdma_close(gpurdma_client *client)
         return;
     bool forked = client->forks != process_forks;
     if (!forked) {
+        /* Freeing GPU or pinned memory waits for the GPU, so nothing there may be waiting for this client. */
+        devices_stop(client);
+        streams_let_go(client);
         progress_stop(&client->progress);
         link_close(client);
     }

@@ -133,6 +133,8 @@ static void describe(const gpurdma_region *region, const Ctl__RegionInfo *told,
     info->access = region->attachment ? told->access : region->access;
     info->remote = told->remote;
     text_clean(info->why, sizeof(info->why), told->why);
+    if (region->gpu_memory)
+        gpu_memory_add_caveats(region->gpu_memory, info->why, sizeof(info->why));
 }
 
 static int ask(gpurdma_client *client, void *argument, bool online)

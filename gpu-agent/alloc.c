@@ -93,24 +93,10 @@ static CUresult allocate(struct gpu_memory *memory)
     return zero(memory);
 }
 
-static int check_device(int device, struct failure *failure)
-{
-    const struct cuda_driver *cuda = cuda_driver();
-    int count = 0;
-    if (!cuda)
-        return failure_set(failure, CAUSE_NO_PATH, "cannot allocate on GPU %d: %s", device,
-                           cuda_driver_problem());
-    if (cuda->cuDeviceGetCount(&count) || device < 0 || device >= count)
-        return failure_set(failure, CAUSE_INVALID,
-                           "there is no GPU %d: this process sees %d; check CUDA_VISIBLE_DEVICES", device,
-                           count);
-    return 0;
-}
-
 int gpu_alloc(int device, size_t size, void **address, struct gpu_memory **memory, struct failure *failure)
 {
     struct gpu_memory *made;
-    int error = check_device(device, failure);
+    int error = memory_check_device(device, failure);
     if (!error)
         error = memory_begin(device, NULL, &made, failure);
     if (error)

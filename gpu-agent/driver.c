@@ -82,19 +82,33 @@ static void load(void)
         fail("no CUDA driver (%s); install the NVIDIA driver to use GPU memory", dlerror());
         return;
     }
-    if (!check_version(library) || !resolve_symbols(library))
-        return;
+    if (check_version(library))
+        resolve_symbols(library);
+}
 
+/* A failure of cuInit may pass, as when the GPUs are not ready yet, so it is not remembered. */
+static const char *initialise(void)
+{
+    static bool done;
+    static __thread char text[160];
+    if (__atomic_load_n(&done, __ATOMIC_ACQUIRE))
+        return NULL;
     CUresult result = driver.cuInit(0);
-    if (result != CUDA_SUCCESS)
-        fail("cuInit failed with %s (%d); check nvidia-smi, CUDA_VISIBLE_DEVICES and access to /dev/nvidia*",
-             error_name(result), (int)result);
+    if (result == CUDA_SUCCESS) {
+        __atomic_store_n(&done, true, __ATOMIC_RELEASE);
+        return NULL;
+    }
+    (void)snprintf(
+        text, sizeof text,
+        "cuInit failed with %s (%d); check nvidia-smi, CUDA_VISIBLE_DEVICES and access to /dev/nvidia*",
+        error_name(result), (int)result);
+    return text;
 }
 
 const char *cuda_driver_problem(void)
 {
     pthread_once(&once, load);
-    return problem[0] ? problem : NULL;
+    return problem[0] ? problem : initialise();
 }
 
 const struct cuda_driver *cuda_driver(void)
@@ -109,34 +123,63 @@ static int count_loads(struct dl_phdr_info *info, size_t size, void *loads)
     return 1;
 }
 
+/* Calls that every driver has under these names, also one that is too old for the rest. */
+struct loaded_driver {
+    PFN_cuDeviceGetCount_v2000 get_count;
+    PFN_cuPointerGetAttributes_v7000 get_attributes;
+};
+
 /* Even RTLD_NOLOAD searches the disk, so it is tried again only once another library has been loaded. A
  * driver that is found is never closed. */
-static PFN_cuDeviceGetCount_v2000 find_loaded_driver(void)
+static struct loaded_driver find_loaded_driver(void)
 {
-    static PFN_cuDeviceGetCount_v2000 found;
+    static struct loaded_driver found;
     static unsigned long long loads_seen;
     unsigned long long loads = 0;
-    PFN_cuDeviceGetCount_v2000 get_count = __atomic_load_n(&found, __ATOMIC_ACQUIRE);
-    if (get_count)
-        return get_count;
+    struct loaded_driver calls = {.get_count = __atomic_load_n(&found.get_count, __ATOMIC_ACQUIRE)};
+    calls.get_attributes = __atomic_load_n(&found.get_attributes, __ATOMIC_RELAXED);
+    if (calls.get_count)
+        return calls;
     dl_iterate_phdr(count_loads, &loads);
     if (loads == __atomic_load_n(&loads_seen, __ATOMIC_RELAXED))
-        return NULL;
+        return calls;
     void *library = dlopen(LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
-    get_count = library ? dlsym(library, "cuDeviceGetCount") : NULL;
-    if (get_count)
-        __atomic_store_n(&found, get_count, __ATOMIC_RELEASE);
-    else
+    calls.get_attributes = library ? dlsym(library, "cuPointerGetAttributes") : NULL;
+    calls.get_count = calls.get_attributes ? dlsym(library, "cuDeviceGetCount") : NULL;
+    if (calls.get_count) {
+        __atomic_store_n(&found.get_attributes, calls.get_attributes, __ATOMIC_RELAXED);
+        __atomic_store_n(&found.get_count, calls.get_count, __ATOMIC_RELEASE);
+    } else {
         __atomic_store_n(&loads_seen, loads, __ATOMIC_RELAXED);
-    return get_count;
+    }
+    return calls;
 }
 
-/* The driver is asked every time, since it stops serving in a forked child. */
+/* Before cuInit, after a fork, and while the program exits. */
+static bool is_not_running(CUresult result)
+{
+    return result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_DEINITIALIZED;
+}
+
 bool cuda_driver_in_process(void)
 {
-    PFN_cuDeviceGetCount_v2000 get_count = find_loaded_driver();
+    struct loaded_driver loaded = find_loaded_driver();
     int count;
-    return get_count && get_count(&count) == CUDA_SUCCESS;
+    return loaded.get_count && !is_not_running(loaded.get_count(&count));
+}
+
+CUresult cuda_pointer_attributes(unsigned count, CUpointer_attribute *names, void **values,
+                                 CUdeviceptr address)
+{
+    struct loaded_driver loaded = find_loaded_driver();
+    CUresult result = loaded.get_count ? loaded.get_attributes(count, names, values, address) : CUDA_SUCCESS;
+    int devices;
+    /* cuda.h allows INVALID_CONTEXT for an unknown address. A stub, or a failed cuInit, has codes of its own.
+     */
+    if (!result || is_not_running(result) || result == CUDA_ERROR_INVALID_CONTEXT ||
+        loaded.get_count(&devices))
+        return CUDA_SUCCESS;
+    return result;
 }
 
 const char *cuda_error_name(CUresult result)

@@ -140,12 +140,17 @@ struct cuda_driver {
 /* Loads and initialises the driver on the first call, from any thread. NULL if there is no usable one. */
 const struct cuda_driver *cuda_driver(void);
 
-/* Why cuda_driver() returns NULL, with the remedy; NULL if it does not. */
+/* The same, but returns why there is none, with the remedy. After NULL, cuda_driver() cannot fail. */
 const char *cuda_driver_problem(void);
 
 /* Whether something has loaded and initialised CUDA already. If not, no pointer here is a GPU's. It does
  * neither itself, since initialising would cost a program its right to fork. */
 bool cuda_driver_in_process(void);
+
+/* cuPointerGetAttributes of the program's driver, usable or not. It leaves the values alone if none is
+ * running. */
+CUresult cuda_pointer_attributes(unsigned count, CUpointer_attribute *names, void **values,
+                                 CUdeviceptr address);
 
 /* As "CUDA_ERROR_INVALID_VALUE". Never NULL. */
 const char *cuda_error_name(CUresult result);

@@ -14,6 +14,8 @@ int gpu_alloc(int device, size_t size, void **address, struct gpu_memory **memor
 /* Frees the description, and the memory too if gpu_alloc made it. */
 void gpu_memory_free(struct gpu_memory *memory);
 int gpu_memory_device(const struct gpu_memory *memory);
+/* Appends to a text what CUDA has refused for this memory, with the remedy. */
+void gpu_memory_add_caveats(const struct gpu_memory *memory, char *text, size_t size);
 
 /* What is offered to the daemon for one range. */
 struct gpu_offer {

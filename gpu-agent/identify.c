@@ -12,7 +12,7 @@ struct pointer {
 };
 
 /* An address that CUDA does not know is no error: its type is 0. */
-static CUresult describe(const struct cuda_driver *cuda, CUdeviceptr address, struct pointer *pointer)
+static CUresult describe(CUdeviceptr address, struct pointer *pointer)
 {
     CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_IS_MANAGED,
                                    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_CONTEXT,
@@ -20,81 +20,95 @@ static CUresult describe(const struct cuda_driver *cuda, CUdeviceptr address, st
     void *values[] = {&pointer->type,    &pointer->managed, &pointer->ordinal,
                       &pointer->context, &pointer->pool,    &pointer->buffer_id};
     *pointer = (struct pointer){0};
-    return cuda->cuPointerGetAttributes(ARRAY_SIZE(names), names, values, address);
+    return cuda_pointer_attributes(ARRAY_SIZE(names), names, values, address);
 }
 
-static enum memory_kind kind_of(const struct cuda_driver *cuda, CUdeviceptr address,
-                                const struct pointer *pointer)
+/* Nothing tells VMM memory but that it has a handle. It has no context either. */
+static CUresult find_kind(const struct cuda_driver *cuda, CUdeviceptr address, const struct pointer *pointer,
+                          enum memory_kind *kind)
 {
     CUmemGenericAllocationHandle handle;
-    if (pointer->managed)
-        return MEMORY_MANAGED;
-    if (pointer->pool)
-        return MEMORY_POOL;
-    if (cuda->cuMemRetainAllocationHandle(&handle, (void *)address))
-        return MEMORY_PLAIN;
+    *kind = pointer->managed ? MEMORY_MANAGED : pointer->pool ? MEMORY_POOL : MEMORY_PLAIN;
+    if (*kind != MEMORY_PLAIN)
+        return CUDA_SUCCESS;
+    CUresult result = cuda->cuMemRetainAllocationHandle(&handle, (void *)address);
+    if (result)
+        return pointer->context || result == CUDA_ERROR_INVALID_VALUE ? CUDA_SUCCESS : result;
     cuda->cuMemRelease(handle);
-    return MEMORY_VMM;
+    *kind = MEMORY_VMM;
+    return CUDA_SUCCESS;
 }
 
-static bool continues_at(const struct gpu_memory *memory, CUdeviceptr address)
+/* Gives CUDA_ERROR_NOT_MAPPED unless another chunk on the same GPU begins there. */
+static CUresult check_next_chunk(const struct gpu_memory *memory, CUdeviceptr address)
 {
-    struct pointer next;
-    return memory->kind == MEMORY_VMM && !describe(memory->cuda, address, &next) &&
-           next.type == CU_MEMORYTYPE_DEVICE && next.ordinal == memory->ordinal &&
-           kind_of(memory->cuda, address, &next) == MEMORY_VMM;
+    struct pointer next = {0};
+    enum memory_kind kind = MEMORY_PLAIN;
+    CUresult result = memory->kind == MEMORY_VMM ? describe(address, &next) : CUDA_SUCCESS;
+    if (!result && next.type == CU_MEMORYTYPE_DEVICE && next.ordinal == memory->ordinal)
+        result = find_kind(memory->cuda, address, &next, &kind);
+    return result || kind == MEMORY_VMM ? result : CUDA_ERROR_NOT_MAPPED;
 }
 
-/* How many of the range's bytes lie in its allocation, or in chunks that are mapped back to back. */
-static size_t bytes_allocated(const struct gpu_memory *memory)
+/* Moves `end` through the range's allocation, or through chunks that are mapped back to back. */
+static CUresult find_end(const struct gpu_memory *memory, CUdeviceptr *end)
 {
-    CUdeviceptr end = memory->address, base;
-    size_t size;
-    while (!memory->cuda->cuMemGetAddressRange(&base, &size, end) && base + size > end) {
-        end = base + size;
-        if (end - memory->address >= memory->size || !continues_at(memory, end))
-            break;
+    for (;;) {
+        CUdeviceptr base;
+        size_t size;
+        CUresult result = memory->cuda->cuMemGetAddressRange(&base, &size, *end);
+        if (result || base + size <= *end)
+            return result ?: CUDA_ERROR_NOT_MAPPED;
+        *end = base + size;
+        if (*end - memory->address >= memory->size || (result = check_next_chunk(memory, *end)))
+            return result;
     }
-    return end - memory->address;
+}
+
+static int fail_to_tell(CUdeviceptr address, CUresult result, struct failure *failure)
+{
+    return failure_set(failure, CAUSE_GPU_FAILED,
+                       "CUDA cannot tell what memory %#llx is (%s); look for an earlier CUDA error in this "
+                       "program",
+                       address, cuda_error_name(result));
 }
 
 static int identify_on_gpu(CUdeviceptr address, size_t size, const struct pointer *pointer,
                            struct gpu_memory **memory, struct failure *failure)
 {
     struct gpu_memory *made;
+    CUdeviceptr end = address;
     int error = memory_begin(MAX(pointer->ordinal, 0), pointer->context, &made, failure);
     if (error)
         return error;
     made->address = address;
     made->size = size;
-    made->kind = kind_of(made->cuda, address, pointer);
-    size_t allocated = bytes_allocated(made);
-    if (allocated >= size)
+    CUresult result = find_kind(made->cuda, address, pointer, &made->kind) ?: find_end(made, &end);
+    if (!result)
         memory_make_copies_synchronous(made);
     memory_leave(made);
-    if (allocated < size) {
-        gpu_memory_free(made);
-        return failure_set(failure, CAUSE_RANGE,
-                           "the GPU allocation at %#llx ends after %zu of the %zu bytes; check the size, and "
-                           "register each allocation by itself",
-                           address, allocated, size);
+    if (!result) {
+        *memory = made;
+        return 0;
     }
-    *memory = made;
-    return 0;
+    gpu_memory_free(made);
+    if (result != CUDA_ERROR_NOT_MAPPED)
+        return fail_to_tell(address, result, failure);
+    return failure_set(failure, CAUSE_RANGE,
+                       "the GPU allocation at %#llx ends after %llu of the %zu bytes; check the size, and "
+                       "register each allocation by itself",
+                       address, end - address, size);
 }
 
-/* Returns 1 for GPU memory and 0 for host memory. */
+/* Returns 1 for GPU memory and 0 for host memory, which is quicker to find out. */
 static int look_up(const void *address, struct pointer *pointer, struct failure *failure)
 {
-    const struct cuda_driver *cuda = cuda_driver_in_process() ? cuda_driver() : NULL;
-    if (!cuda)
+    int device;
+    if (gpu_locate(address, &device) && device < 0)
         return 0;
-    CUresult result = describe(cuda, (uintptr_t)address, pointer);
+    CUresult result = describe((uintptr_t)address, pointer);
     if (result)
-        return failure_set(failure, CAUSE_GPU_FAILED,
-                           "CUDA cannot tell what memory %p is (%s); look for an earlier CUDA error in this "
-                           "program",
-                           address, cuda_error_name(result));
+        return fail_to_tell((uintptr_t)address, result, failure);
     return pointer->type == CU_MEMORYTYPE_DEVICE || pointer->managed;
 }
 
@@ -112,9 +126,7 @@ int gpu_identify(void *address, size_t size, struct gpu_memory **memory, struct 
 int gpu_pointer_query(const void *address, struct gpu_pointer *pointer, struct failure *failure)
 {
     struct pointer known = {0};
-    int device;
-    bool is_host = gpu_locate(address, &device) && device < 0; /* which is quicker to find out */
-    int found = is_host ? 0 : look_up(address, &known, failure);
+    int found = look_up(address, &known, failure);
     if (found < 0)
         return found;
     *pointer = found ? (struct gpu_pointer){true, MAX(known.ordinal, 0), known.context, known.buffer_id}

@@ -6,7 +6,6 @@
 #include "gpu-agent/memory.h"
 
 struct host_memory host_memory;
-static const struct cuda_driver *driver; /* once CUDA is initialised; threads may race to set it */
 
 __attribute__((constructor)) static void note_heap(void)
 {
@@ -45,33 +44,18 @@ static bool is_on_stack(uintptr_t address)
     return frame >= stack.low && address < stack.high;
 }
 
-static const struct cuda_driver *driver_in_use(void)
-{
-    const struct cuda_driver *cuda = __atomic_load_n(&driver, __ATOMIC_ACQUIRE);
-    if (cuda)
-        return cuda;
-    if (!cuda_driver_in_process())
-        return NULL;
-    cuda = cuda_driver();
-    __atomic_store_n(&driver, cuda, __ATOMIC_RELEASE);
-    return cuda;
-}
-
 static __attribute__((noinline)) bool ask_cuda(const void *address, int *device)
 {
-    const struct cuda_driver *cuda = driver_in_use();
-    if (!cuda)
-        return true;
     unsigned type = 0, managed = 0;
     int ordinal = 0;
     CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
                                    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
     void *values[] = {&type, &managed, &ordinal};
-    CUresult result = cuda->cuPointerGetAttributes(ARRAY_SIZE(names), names, values, (uintptr_t)address);
-    if (!result && (type == CU_MEMORYTYPE_DEVICE || managed))
+    if (cuda_pointer_attributes(ARRAY_SIZE(names), names, values, (uintptr_t)address))
+        return false;
+    if (type == CU_MEMORYTYPE_DEVICE || managed)
         *device = MAX(ordinal, 0);
-    /* After a fork, and while the program exits, there is no GPU memory. */
-    return !result || result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_DEINITIALIZED;
+    return true;
 }
 
 bool gpu_locate(const void *address, int *device)
@@ -103,16 +87,15 @@ bool gpu_find_allocation(void *address, size_t size, struct gpu_allocation *allo
 {
     struct gpu_memory *memory = NULL;
     struct failure ignored;
-    const struct cuda_driver *cuda = driver_in_use();
     CUcontext context = NULL;
     int device;
-    if (!cuda || !gpu_locate(address, &device) || device < 0)
+    if (!gpu_locate(address, &device) || device < 0)
         return false;
     CUpointer_attribute name = CU_POINTER_ATTRIBUTE_CONTEXT;
-    if (cuda->cuPointerGetAttributes(1, &name, (void *[]){&context}, (uintptr_t)address) ||
+    if (cuda_pointer_attributes(1, &name, (void *[]){&context}, (uintptr_t)address) ||
         memory_begin(device, context, &memory, &ignored))
         return false;
-    bool found = walk_chunks(cuda, (uintptr_t)address, size, allocation);
+    bool found = walk_chunks(memory->cuda, (uintptr_t)address, size, allocation);
     memory_leave(memory);
     gpu_memory_free(memory);
     return found;

@@ -25,12 +25,17 @@ struct gpu_memory {
     CUcontext context;
     bool retained;   /* context is the primary one, and this holds a reference to it */
     CUstream stream; /* the stager's, from its first copy on: here it cannot outlive its context */
+
+    /* For gpu_memory_add_caveats. The stager sets the last two, atomically. */
+    CUresult not_synchronous, not_pinned, not_copied;
 };
 
 /* Makes the context current, and lets the thread make any call beside the program's captures. */
 CUresult context_enter(const struct cuda_driver *cuda, CUcontext context);
 void context_leave(const struct cuda_driver *cuda);
 
+/* Fails unless the driver is usable and has a GPU with this ordinal. */
+int memory_check_device(int ordinal, struct failure *failure);
 /* Describes memory in the context, or with NULL in the device's primary one. On success that context is
  * current, until memory_leave. */
 int memory_begin(int ordinal, CUcontext context, struct gpu_memory **memory, struct failure *failure);
@@ -39,4 +44,4 @@ void memory_leave(const struct gpu_memory *memory);
 bool memory_device_has(const struct gpu_memory *memory, CUdevice_attribute attribute);
 /* Counts, by 1 and -1, what lets the GPU's work wait for this process's host: gates, and device queues. */
 void memory_count_holders(int change);
-void memory_make_copies_synchronous(const struct gpu_memory *memory);
+void memory_make_copies_synchronous(struct gpu_memory *memory);

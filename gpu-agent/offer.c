@@ -58,16 +58,20 @@ static void close_on_exec(int fd)
 
 static void offer_dmabuf(const struct gpu_memory *memory, struct gpu_offer *offer)
 {
-    if (!memory_device_has(memory, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)) {
+    int supported = 0;
+    CUresult result =
+        memory->cuda->cuDeviceGetAttribute(&supported, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, memory->device);
+    if (!result && !supported) {
         explain(offer, "not direct: the GPU has no dma-buf; that needs a data-centre GPU and the open kernel "
                        "modules");
         return;
     }
     size_t page = sysconf(_SC_PAGESIZE), before = memory->address % page;
-    int fd;
-    CUresult result = memory->cuda->cuMemGetHandleForAddressRange(&fd, memory->address - before,
-                                                                  roundup(before + memory->size, page),
-                                                                  CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    int fd = -1;
+    if (!result)
+        result = memory->cuda->cuMemGetHandleForAddressRange(&fd, memory->address - before,
+                                                             roundup(before + memory->size, page),
+                                                             CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
     if (result) {
         bool flag_may_lack = memory->kind == MEMORY_VMM && !memory->allocated;
         explain(offer, "not direct: no dma-buf (%s); %s", cuda_error_name(result),
@@ -81,7 +85,7 @@ static void offer_dmabuf(const struct gpu_memory *memory, struct gpu_offer *offe
     offer->dmabuf_offset = before;
 }
 
-static struct export *export_new(const struct gpu_memory *memory, size_t chunk_count, struct gpu_offer *offer)
+static struct export *export_new(size_t chunk_count, struct gpu_offer *offer)
 {
     struct export *export =
         calloc(1, sizeof(*export) + chunk_count * (sizeof(Ctl__VmmChunk) + sizeof(void *) + sizeof(int)));
@@ -92,7 +96,6 @@ static struct export *export_new(const struct gpu_memory *memory, size_t chunk_c
     export->message.chunks = (Ctl__VmmChunk **)(export->chunks + chunk_count);
     offer->chunk_fds = (int *)(export->message.chunks + chunk_count);
     offer->export = &export->message;
-    memory->cuda->cuDeviceGetUuid(&export->uuid, memory->device);
     return export;
 }
 
@@ -113,7 +116,7 @@ static CUresult export_legacy(const struct gpu_memory *memory, struct gpu_offer 
     CUresult result = memory->cuda->cuMemGetAddressRange(&base, &size, memory->address);
     if (result)
         return result;
-    struct export *export = export_new(memory, 0, offer);
+    struct export *export = export_new(0, offer);
     if (!export)
         return CUDA_ERROR_OUT_OF_MEMORY;
     export->message.offset = memory->address - base;
@@ -169,7 +172,7 @@ static CUresult export_chunks(const struct gpu_memory *memory, struct gpu_offer 
     CUresult result = count_chunks(memory, &at, &count);
     if (result)
         return result;
-    struct export *export = count <= CHUNKS_MAX ? export_new(memory, count, offer) : NULL;
+    struct export *export = count <= CHUNKS_MAX ? export_new(count, offer) : NULL;
     if (!export)
         return CUDA_ERROR_OUT_OF_MEMORY;
     export->message.offset = memory->address - at;
@@ -192,6 +195,8 @@ static void offer_ipc(const struct gpu_memory *memory, struct gpu_offer *offer)
 {
     bool vmm = memory->kind == MEMORY_VMM;
     CUresult result = vmm ? export_chunks(memory, offer) : export_legacy(memory, offer);
+    if (!result)
+        result = memory->cuda->cuDeviceGetUuid((CUuuid *)offer->export->uuid.data, memory->device);
     if (!result)
         return;
     drop_export(offer);

@@ -9,12 +9,6 @@ struct gpu_pin {
     void *address;
 };
 
-static bool has_attribute(const struct cuda_driver *cuda, CUdevice device, CUdevice_attribute attribute)
-{
-    int value = 0;
-    return !cuda->cuDeviceGetAttribute(&value, attribute, device) && value;
-}
-
 static CUresult describe(const struct cuda_driver *cuda, struct gpu_stream *stream)
 {
     CUstreamCaptureStatus capture;
@@ -43,13 +37,23 @@ static CUresult describe(const struct cuda_driver *cuda, struct gpu_stream *stre
 
 int gpu_stream_identify(void *handle, struct gpu_stream *stream, struct failure *failure)
 {
-    const struct cuda_driver *cuda = cuda_driver_in_process() ? cuda_driver() : NULL;
     struct gpu_stream found = {.handle = handle};
-    if (!cuda)
+    int can_wait = 0, can_flush = 0;
+    if (!cuda_driver_in_process())
         return failure_set(
             failure, CAUSE_INVALID,
             "this process has not started CUDA, so it has no stream; leave out GPURDMA_ON_STREAM");
+    const char *problem = cuda_driver_problem();
+    if (problem)
+        return failure_set(failure, CAUSE_NO_PATH, "cannot use a CUDA stream: %s", problem);
+    const struct cuda_driver *cuda = cuda_driver();
     CUresult result = describe(cuda, &found);
+    if (!result)
+        result = cuda->cuDeviceGetAttribute(&can_wait, CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS,
+                                            found.device);
+    if (!result)
+        result =
+            cuda->cuDeviceGetAttribute(&can_flush, CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES, found.device);
     if (result == CUDA_ERROR_INVALID_CONTEXT || result == CUDA_ERROR_INVALID_HANDLE)
         return failure_set(
             failure, CAUSE_INVALID,
@@ -60,13 +64,13 @@ int gpu_stream_identify(void *handle, struct gpu_stream *stream, struct failure 
         return failure_set(failure, CAUSE_GPU_FAILED,
                            "the stream cannot be used (%s); look for an earlier CUDA error in this program",
                            cuda_error_name(result));
-    if (!has_attribute(cuda, found.device, CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS))
+    if (!can_wait)
         return failure_set(
             failure, CAUSE_NO_PATH,
             "streams of GPU %d cannot wait for a 64-bit word; synchronise the stream, and leave "
             "out GPURDMA_ON_STREAM",
             found.device);
-    found.can_flush = has_attribute(cuda, found.device, CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES);
+    found.can_flush = can_flush;
     *stream = found;
     return 0;
 }
@@ -202,15 +206,22 @@ int gpu_hold_end(const struct gpu_hold *hold, struct failure *failure)
 }
 
 /* Any stream reports a lasting error, and this thread's own is one that the program cannot have destroyed. */
+static CUresult look_for_fault(const struct cuda_driver *cuda, CUcontext context)
+{
+    CUresult result = context_enter(cuda, context);
+    if (result)
+        return result;
+    result = cuda->cuStreamQuery(CU_STREAM_PER_THREAD);
+    context_leave(cuda);
+    return result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result;
+}
+
+/* An error that does not come again has stopped no stream. */
 int gpu_context_check(void *context, struct failure *failure)
 {
     const struct cuda_driver *cuda = cuda_driver();
-    CUresult result = context_enter(cuda, context);
-    if (!result) {
-        result = cuda->cuStreamQuery(CU_STREAM_PER_THREAD);
-        context_leave(cuda);
-    }
-    if (!result || result == CUDA_ERROR_NOT_READY)
+    CUresult result = look_for_fault(cuda, context);
+    if (!result || !(result = look_for_fault(cuda, context)))
         return 0;
     return failure_set(failure, CAUSE_GPU_FAILED,
                        "the stream has stopped (%s); look for a faulty kernel, and start the program again",

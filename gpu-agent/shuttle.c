@@ -74,13 +74,22 @@ bool gpu_shuttle_start(struct gpu_shuttle *shuttle, unsigned slot, void *gpu, si
     return !result;
 }
 
-enum shuttle_state gpu_shuttle_check(struct gpu_shuttle *shuttle, unsigned slot, bool wait)
+static CUresult ask(const struct gpu_shuttle *shuttle, CUevent event, bool wait)
 {
     const struct cuda_driver *cuda = shuttle->holder->cuda;
-    if (memory_enter(shuttle->holder))
-        return SHUTTLE_FAILED;
-    CUevent event = shuttle->events[slot];
-    CUresult result = wait ? cuda->cuEventSynchronize(event) : cuda->cuEventQuery(event);
+    CUresult result = memory_enter(shuttle->holder);
+    if (result)
+        return result;
+    result = wait ? cuda->cuEventSynchronize(event) : cuda->cuEventQuery(event);
     memory_leave(shuttle->holder);
-    return !result ? SHUTTLE_DONE : result == CUDA_ERROR_NOT_READY ? SHUTTLE_RUNNING : SHUTTLE_FAILED;
+    return result;
+}
+
+/* After an error only a wait tells that the memory is left alone. It ends at once if the GPU has faulted. */
+enum shuttle_state gpu_shuttle_check(struct gpu_shuttle *shuttle, unsigned slot, bool wait)
+{
+    CUresult result = ask(shuttle, shuttle->events[slot], wait);
+    if (result == CUDA_ERROR_NOT_READY)
+        return SHUTTLE_RUNNING;
+    return result && ask(shuttle, shuttle->events[slot], true) ? SHUTTLE_FAILED : SHUTTLE_DONE;
 }

@@ -4,10 +4,13 @@
 #include "gpu-agent/memory.h"
 #include "gpu-agent/pieces.h"
 
+#define PIN_INTERVAL SECOND
+
 struct gpu_stager {
     void *buffer;
     size_t size;
-    bool tried_pinning;
+    uint64_t pin_at; /* the earliest time for another try */
+    CUresult refusal;
     struct gpu_memory *pinned; /* holds the context that pinned the buffer, or NULL */
 };
 
@@ -33,23 +36,23 @@ void gpu_stager_free(struct gpu_stager *stager)
 
 /* Pinning ends with its context, and only a primary one can be kept alive. None is created for this: copies
  * through a buffer that is not pinned are slower, but as right. */
-static void pin(struct gpu_stager *stager, const struct gpu_memory *memory)
+static CUresult pin(struct gpu_stager *stager, const struct gpu_memory *memory)
 {
     const struct cuda_driver *cuda = memory->cuda;
     struct gpu_memory *holder;
     struct failure ignored;
     unsigned flags;
     int active = 0;
-    stager->tried_pinning = true;
-    if (cuda->cuDevicePrimaryCtxGetState(memory->device, &flags, &active) || !active ||
-        memory_begin(memory->ordinal, NULL, &holder, &ignored))
-        return;
-    CUresult result = cuda->cuMemHostRegister(stager->buffer, stager->size, CU_MEMHOSTREGISTER_PORTABLE);
+    CUresult result = cuda->cuDevicePrimaryCtxGetState(memory->device, &flags, &active);
+    if (result || !active || memory_begin(memory->ordinal, NULL, &holder, &ignored))
+        return result ?: CUDA_ERROR_INVALID_CONTEXT;
+    result = cuda->cuMemHostRegister(stager->buffer, stager->size, CU_MEMHOSTREGISTER_PORTABLE);
     memory_leave(holder);
     if (result)
         gpu_memory_free(holder);
     else
         stager->pinned = holder;
+    return result;
 }
 
 static CUresult copy_and_wait(struct gpu_memory *memory, struct copy_side *dst, struct copy_side *src)
@@ -74,11 +77,17 @@ enum cause gpu_stager_copy(struct gpu_stager *stager, struct gpu_memory *memory,
     struct copy_side gpu = {.base = memory->address}, host = {.base = (uintptr_t)packed};
     cursor_start(&gpu.cursor, extent, size);
     cursor_start(&host.cursor, (struct extent){0}, size);
-    if (!stager->tried_pinning)
-        pin(stager, memory);
-    if (memory_enter(memory))
-        return CAUSE_STAGED_FAILED;
-    CUresult result = to_gpu ? copy_and_wait(memory, &gpu, &host) : copy_and_wait(memory, &host, &gpu);
-    memory_leave(memory);
+    if (!stager->pinned && clock_now() >= stager->pin_at) {
+        stager->refusal = pin(stager, memory);
+        stager->pin_at = clock_now() + PIN_INTERVAL;
+    }
+    __atomic_store_n(&memory->not_pinned, stager->refusal, __ATOMIC_RELAXED);
+    CUresult result = memory_enter(memory);
+    if (!result) {
+        result = to_gpu ? copy_and_wait(memory, &gpu, &host) : copy_and_wait(memory, &host, &gpu);
+        memory_leave(memory);
+    }
+    if (result)
+        __atomic_store_n(&memory->not_copied, result, __ATOMIC_RELAXED);
     return result ? CAUSE_STAGED_FAILED : CAUSE_NONE;
 }

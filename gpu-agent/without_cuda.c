@@ -28,6 +28,11 @@ int gpu_memory_device(const struct gpu_memory *memory)
     return -1;
 }
 
+void gpu_memory_add_caveats(const struct gpu_memory *memory, char *text, size_t size)
+{
+    (void)memory, (void)text, (void)size;
+}
+
 void gpu_offer_make(struct gpu_memory *memory, bool want_dmabuf, bool want_ipc, struct gpu_offer *offer)
 {
     (void)memory, (void)want_dmabuf, (void)want_ipc;

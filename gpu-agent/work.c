@@ -27,7 +27,7 @@ static CUresult load_kernels(struct gpu_work *work)
     const struct cuda_driver *cuda = work->home->cuda;
     if (!reduce_kernels_image || !cuda->cuModuleLoadData || !cuda->cuModuleGetFunction ||
         !cuda->cuLaunchKernel || !cuda->cuModuleUnload)
-        return CUDA_SUCCESS;
+        return CUDA_ERROR_NOT_SUPPORTED;
     CUresult result = cuda->cuModuleLoadData(&work->module, reduce_kernels_image);
     for (size_t i = 0; i < ARRAY_SIZE(names) && !result; i++)
         result = cuda->cuModuleGetFunction(&work->kernels[i], work->module, names[i]);
@@ -38,18 +38,22 @@ static CUresult set_up(struct gpu_work *work)
 {
     const struct cuda_driver *cuda = work->home->cuda;
     int multiprocessors = 0, least, greatest = 0;
-    cuda->cuDeviceGetAttribute(&multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-                               work->home->device);
+    CUresult result = cuda->cuDeviceGetAttribute(&multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                                                 work->home->device);
     work->blocks_max = MAX(multiprocessors, 1) * BLOCKS_PER_MULTIPROCESSOR;
-    cuda->cuCtxGetStreamPriorityRange(&least, &greatest); /* other ranks wait for this work */
-    CUresult result = cuda->cuStreamCreateWithPriority(&work->home->stream, CU_STREAM_NON_BLOCKING, greatest);
+    if (!result)
+        result = cuda->cuCtxGetStreamPriorityRange(&least, &greatest); /* other ranks wait for this work */
+    if (!result)
+        result = cuda->cuStreamCreateWithPriority(&work->home->stream, CU_STREAM_NON_BLOCKING, greatest);
     if (!result)
         result = cuda->cuMemHostAlloc((void **)&work->word, sizeof(*work->word), CU_MEMHOSTALLOC_DEVICEMAP);
     if (result)
         return result;
     *work->word = 0;
     result = cuda->cuMemHostGetDevicePointer(&work->word_on_gpu, work->word, 0);
-    return result ? result : load_kernels(work);
+    if (!result)
+        work->no_kernels = load_kernels(work);
+    return result;
 }
 
 int gpu_work_new(const struct gpu_pointer *pointer, struct gpu_work **work, struct failure *failure)
@@ -65,7 +69,7 @@ int gpu_work_new(const struct gpu_pointer *pointer, struct gpu_work **work, stru
     CUresult result = set_up(made);
     memory_leave(made->home);
     if (result) {
-        error = work_fail(made, failure, "set up a stream and kernels", result);
+        error = work_fail(made, failure, "set up a stream", result);
         gpu_work_free(made);
         return error;
     }
@@ -91,6 +95,19 @@ void gpu_work_free(struct gpu_work *work)
     free(work);
 }
 
+int gpu_work_check_kernels(const struct gpu_work *work, struct failure *failure)
+{
+    if (!work->no_kernels)
+        return 0;
+    if (!reduce_kernels_image)
+        return failure_set(failure, CAUSE_NO_PATH, "this libgpurdma has no kernels; build it with nvcc");
+    return failure_set(
+        failure, CAUSE_NO_PATH,
+        "the kernels do not load on GPU %d (%s); use a driver that is as new as the CUDA Toolkit of "
+        "the build, or build with NVCCFLAGS for this GPU",
+        work->home->ordinal, cuda_error_name(work->no_kernels));
+}
+
 /* Memory without a context of its own is within reach of every context on its device. */
 bool gpu_work_serves(const struct gpu_work *work, const struct gpu_pointer *pointer)
 {
@@ -104,6 +121,18 @@ static uint64_t read_word(struct gpu_work *work)
     return work->reached;
 }
 
+/* After an error only a wait tells that the work has stopped. It ends at once if the GPU has faulted. */
+static CUresult settle(const struct gpu_work *work)
+{
+    return IN_CONTEXT(work, work->home->cuda->cuStreamSynchronize(work->home->stream));
+}
+
+static int fail_queue(const struct gpu_work *work, struct failure *failure, const char *what, CUresult result)
+{
+    settle(work);
+    return work_fail(work, failure, what, result);
+}
+
 /* A stream that has faulted writes no more marks, so it is asked now and then. */
 static CUresult look_for_fault(struct gpu_work *work)
 {
@@ -111,7 +140,8 @@ static CUresult look_for_fault(struct gpu_work *work)
     if (!work->fault && now - work->checked_at >= FAULT_CHECK_INTERVAL) {
         CUresult result = IN_CONTEXT(work, work->home->cuda->cuStreamQuery(work->home->stream));
         work->checked_at = now;
-        work->fault = result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result;
+        if (result && result != CUDA_ERROR_NOT_READY)
+            work->fault = settle(work);
     }
     return work->fault;
 }
@@ -171,15 +201,14 @@ static CUresult launch_reduction(struct gpu_work *work, const struct reduction *
 
 int gpu_work_reduce(struct gpu_work *work, const struct reduction *reduction, struct failure *failure)
 {
-    if (!work->module)
-        return failure_set(failure, CAUSE_NO_PATH,
-                           "cannot reduce on a GPU: this libgpurdma has no kernels; build it with nvcc");
+    if (work->no_kernels)
+        return gpu_work_check_kernels(work, failure);
     if (!reduction->count)
         return 0;
     if (!gpu_work_room(work))
         return -EAGAIN;
     CUresult result = work->fault ?: IN_CONTEXT(work, count_queued(work, launch_reduction(work, reduction)));
-    return result ? work_fail(work, failure, "launch a reduction", result) : 0;
+    return result ? fail_queue(work, failure, "launch a reduction", result) : 0;
 }
 
 int gpu_work_copy(struct gpu_work *work, void *dst, const void *src, size_t size, struct failure *failure)
@@ -193,14 +222,14 @@ int gpu_work_copy(struct gpu_work *work, void *dst, const void *src, size_t size
         work->fault
             ?: IN_CONTEXT(work, count_queued(work, home->cuda->cuMemcpyAsync((uintptr_t)dst, (uintptr_t)src,
                                                                              size, home->stream)));
-    return result ? work_fail(work, failure, "start a copy", result) : 0;
+    return result ? fail_queue(work, failure, "start a copy", result) : 0;
 }
 
 int gpu_work_mark(struct gpu_work *work, uint64_t *mark, struct failure *failure)
 {
     CUresult result = work->marked == work->queued ? CUDA_SUCCESS : IN_CONTEXT(work, queue_mark(work));
     if (result)
-        return work_fail(work, failure, "mark a stream", result);
+        return fail_queue(work, failure, "mark a stream", result);
     *mark = work->marked;
     return 0;
 }

@@ -1,8 +1,8 @@
 /* GPU work that the library does itself, in the program's own context.
  *
  * Every call leaves the thread's current context as it was. Errors are a negative errno and a failure. Calls
- * marked slow may wait for the GPU, so they belong in a chore; the others never wait. One thread at a time
- * may queue and poll, and slow calls may run beside that. */
+ * marked slow may wait for the GPU, so they belong in a GPU chore; the others wait only after an error. One
+ * thread at a time may queue and poll, and slow calls may run beside that. */
 #pragma once
 
 #include <stddef.h>
@@ -27,6 +27,8 @@ struct gpu_work;
 int gpu_work_new(const struct gpu_pointer *pointer, struct gpu_work **work, struct failure *failure);
 /* Slow. Waits for its work. Free its scratch, pins and imports first. */
 void gpu_work_free(struct gpu_work *work);
+/* Fails, and says why, if the queue can only copy. */
+int gpu_work_check_kernels(const struct gpu_work *work, struct failure *failure);
 /* Whether the memory is in the queue's context. */
 bool gpu_work_serves(const struct gpu_work *work, const struct gpu_pointer *pointer);
 

@@ -10,7 +10,8 @@ enum { REDUCE_KERNELS(REDUCE_KERNEL_NUMBER) REDUCE_KERNEL_COUNT };
 
 struct gpu_work {
     struct gpu_memory *home; /* holds the context and the stream, and no memory */
-    CUmodule module;         /* NULL if the build has no kernels */
+    CUmodule module;
+    CUresult no_kernels; /* why they are not loaded */
     CUfunction kernels[REDUCE_KERNEL_COUNT];
     unsigned blocks_max;
     uint32_t *word; /* pinned: the stream writes the low half of each mark there */

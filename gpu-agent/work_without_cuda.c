@@ -25,6 +25,11 @@ void gpu_work_free(struct gpu_work *work)
 {
 }
 
+int gpu_work_check_kernels(const struct gpu_work *work, struct failure *failure)
+{
+    return refuse(failure);
+}
+
 bool gpu_work_serves(const struct gpu_work *work, const struct gpu_pointer *pointer)
 {
     return false;

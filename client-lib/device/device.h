@@ -15,5 +15,7 @@ int devices_resume(gpurdma_client *client);
 void devices_fail(gpurdma_client *client, enum cause cause);
 /* With the mutex. */
 void devices_drop_region(gpurdma_region *region);
+/* Without the mutex, for a client that is being closed: has the daemon leave the queues, and stops them. */
+void devices_stop(gpurdma_client *client);
 /* Of a client that is being closed, before its regions go. */
 void devices_free(gpurdma_client *client, bool forked);

@@ -261,6 +261,25 @@ void devices_drop_region(gpurdma_region *region)
     }
 }
 
+static int withdraw_all(gpurdma_client *client, void *argument, bool online)
+{
+    (void)argument;
+    int status = 0;
+    list_for_each (gpurdma_device, set, &client->devices, link)
+        status = online && status == 0 ? withdraw(set) : status;
+    return status;
+}
+
+void devices_stop(gpurdma_client *client)
+{
+    if (list_empty(&client->devices))
+        return;
+    link_run(client, LINK_OFFLINE_TOO, withdraw_all, NULL);
+    pthread_mutex_lock(&client->mutex);
+    devices_fail(client, CAUSE_CANCELLED);
+    pthread_mutex_unlock(&client->mutex);
+}
+
 /* All are stopped first, since freeing one waits for the kernels of every other. */
 void devices_free(gpurdma_client *client, bool forked)
 {

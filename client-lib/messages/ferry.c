@@ -119,7 +119,8 @@ static bool has_slot(struct dock *dock)
     if (!is_built(dock) && !dock->is_building) {
         dock->is_building = true;
         dock->ferry->chores++;
-        progress_add_chore(dock->ferry->progress, &dock->building);
+        (dock->device == BY_DAEMON ? progress_add_chore : progress_add_gpu_chore)(dock->ferry->progress,
+                                                                                  &dock->building);
     }
     return is_built(dock) && dock->count < SHUTTLE_SLOTS;
 }

@@ -71,7 +71,7 @@ struct progress {
     /* By the program's threads. A look needs no poll if what it is for has happened already. */
     uint32_t looks, polls;
     struct spinning spinning;
-    struct list drivers, *next_driver, chores;
+    struct list drivers, *next_driver;
     struct heap alarms;
     struct progress_threads *threads;
     struct locals locals;
@@ -144,6 +144,10 @@ void alarm_set(struct progress *progress, struct alarm *alarm, uint64_t when);
 void alarm_clear(struct progress *progress, struct alarm *alarm);
 
 void progress_add_chore(struct progress *progress, struct chore *chore);
+/* For CUDA calls that may wait for all of a context's work: those that allocate, free, load, open or close.
+ * They run in order on yet another thread, since a held stream may be waiting for a chore. It never waits for
+ * these. */
+void progress_add_gpu_chore(struct progress *progress, struct chore *chore);
 
 /* Options for any call that makes a request. The call must be made under the lock and ask for an id. The
  * request is retired before its sequel runs, which is never from within that call. */

@@ -1,4 +1,4 @@
-/* The progress thread, which drives while the program does not, and the thread that does the chores. */
+/* The progress thread, which drives while the program does not, and the threads that do the chores. */
 #include <semaphore.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -12,11 +12,19 @@
 #define STAND_BY_MS_MAX 4
 #define UNPOLLED_MAX 4 /* times in a row that a program may be found to look but not to poll */
 
+struct chore_thread {
+    struct progress *progress;
+    struct list chores;
+    sem_t due;
+    pthread_t thread;
+    bool started;
+};
+
 struct progress_threads {
-    pthread_t driving, choring;
-    bool has_driving, has_choring;
+    pthread_t driving;
+    bool has_driving;
+    struct chore_thread choring, gpu_choring;
     int epoll, wake;
-    sem_t chores_due;
     bool roused;
     uint64_t sleep_until;
     struct fd_watch inner_queue;
@@ -169,26 +177,59 @@ static void *driving_thread(void *argument)
     return NULL;
 }
 
-void progress_add_chore(struct progress *progress, struct chore *chore)
-{
-    list_append(&progress->chores, &chore->link);
-    sem_post(&progress->threads->chores_due);
-}
-
 static void *choring_thread(void *argument)
 {
-    struct progress *progress = argument;
+    struct chore_thread *own = argument;
     for (bool quit = false; !quit;) {
-        while (sem_wait(&progress->threads->chores_due) < 0)
+        while (sem_wait(&own->due) < 0)
             continue;
-        progress_lock(progress);
-        struct chore *chore = list_pop(&progress->chores, struct chore, link);
-        quit = !chore && progress->quit;
-        progress_unlock(progress);
+        progress_lock(own->progress);
+        struct chore *chore = list_pop(&own->chores, struct chore, link);
+        quit = !chore && own->progress->quit;
+        progress_unlock(own->progress);
         if (chore)
             chore->run(chore);
     }
     return NULL;
+}
+
+static int chores_start(struct chore_thread *own, struct progress *progress, const char *name)
+{
+    if (own->started)
+        return 0;
+    own->progress = progress;
+    list_init(&own->chores);
+    sem_init(&own->due, 0, 0);
+    int status = thread_start(&own->thread, name, choring_thread, own);
+    own->started = status == 0;
+    return status;
+}
+
+static void chores_add(struct chore_thread *own, struct chore *chore)
+{
+    list_append(&own->chores, &chore->link);
+    sem_post(&own->due);
+}
+
+static void chores_finish(struct chore_thread *own)
+{
+    if (!own->started)
+        return;
+    sem_post(&own->due);
+    pthread_join(own->thread, NULL);
+}
+
+void progress_add_chore(struct progress *progress, struct chore *chore)
+{
+    chores_add(&progress->threads->choring, chore);
+}
+
+/* In a process that may have no more threads, the other one has to do. */
+void progress_add_gpu_chore(struct progress *progress, struct chore *chore)
+{
+    struct progress_threads *threads = progress->threads;
+    bool has_own = chores_start(&threads->gpu_choring, progress, "gpurdma-gpu") == 0;
+    chores_add(has_own ? &threads->gpu_choring : &threads->choring, chore);
 }
 
 static void drain_inner_queue(struct fd_watch *watch, uint32_t events)
@@ -200,7 +241,6 @@ static void drain_inner_queue(struct fd_watch *watch, uint32_t events)
 void progress_init(struct progress *progress)
 {
     list_init(&progress->drivers);
-    list_init(&progress->chores);
     locals_init(&progress->locals);
 }
 
@@ -222,7 +262,6 @@ static int make_threads(struct progress *progress, int inner_fd)
     if (!threads)
         return fail_memory();
     progress->threads = threads;
-    sem_init(&threads->chores_due, 0, 0);
     threads->inner_queue = (struct fd_watch){inner_fd, drain_inner_queue};
     threads->epoll = epoll_create1(EPOLL_CLOEXEC);
     threads->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -250,10 +289,8 @@ static int start_threads(struct progress *progress, int inner_fd)
         (status = thread_start(&threads->driving, "gpurdma-drive", driving_thread, progress)) < 0)
         return status;
     threads->has_driving = true;
-    if (!threads->has_choring &&
-        (status = thread_start(&threads->choring, "gpurdma-chores", choring_thread, progress)) < 0)
+    if ((status = chores_start(&threads->choring, progress, "gpurdma-chores")) < 0)
         return status;
-    threads->has_choring = true;
     __atomic_store_n(&progress->started, true, __ATOMIC_RELEASE);
     progress->news = true; /* threads that wait for the rings alone have more to wait for now */
     return 0;
@@ -292,10 +329,9 @@ void progress_stop(struct progress *progress)
     progress_lock(progress);
     progress->quit = true;
     eventfd_write(threads->wake, 1);
-    sem_post(&threads->chores_due);
     progress_unlock(progress);
-    if (threads->has_choring)
-        pthread_join(threads->choring, NULL);
+    chores_finish(&threads->gpu_choring);
+    chores_finish(&threads->choring);
     if (threads->has_driving)
         pthread_join(threads->driving, NULL);
 }

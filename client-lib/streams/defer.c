@@ -7,7 +7,6 @@
 
 #define TRANSFERS_MAX 65536U
 #define BOUNCE_ALIGNMENT 64U
-#define GPU_WAIT_BEGINS (SECOND / 2)
 
 static int read_options(struct deferred *deferred, const gpurdma_client *client, size_t index,
                         const struct gpurdma_copy_opts *theirs)
@@ -147,26 +146,34 @@ static int queue_half(struct deferred *deferred, int (*half)(const struct gpu_ho
     return status;
 }
 
+/* After CUDA has refused something, so that the stream still tells when it has passed. */
+static void end_without_transfers(struct deferred *deferred)
+{
+    struct failure ignored;
+    deferred->hold.transfer_count = 0;
+    if (queue_half(deferred, gpu_hold_end, &ignored) < 0 && !deferred_is_captured(deferred))
+        deferred->lost = true;
+}
+
 /* A part of the hold may be on the stream, so it is ended in the usual way, but with nothing to do. */
 static void withdraw(struct deferred *deferred)
 {
-    struct failure ignored;
     for (size_t i = 0; i < deferred->part_count; i++) {
         local_discard(&deferred->streams->client->progress, deferred->parts[i].local);
         deferred->parts[i].local = NULL;
         deferred->parts[i].state = PART_DONE;
     }
-    deferred->hold.transfer_count = 0;
     deferred->state = DEFERRED_LEAVING;
     __atomic_store_n(&deferred->hold.gate->open_for_good, 1, __ATOMIC_RELEASE);
-    if (queue_half(deferred, gpu_hold_end, &ignored) < 0 && !deferred_is_captured(deferred))
-        deferred->lost = true;
+    end_without_transfers(deferred);
 }
 
+/* A stream's request may start between the halves, whereas a graph gets both or fails. */
 static int put_on_stream(struct deferred *deferred, gpurdma_request *requests)
 {
     struct failure failure;
-    if (queue_half(deferred, gpu_hold_begin, &failure) < 0) {
+    if (queue_half(deferred, gpu_hold_begin, &failure) < 0 ||
+        (deferred_is_captured(deferred) && queue_half(deferred, gpu_hold_end, &failure) < 0)) {
         withdraw(deferred);
         return fail_with(&failure);
     }
@@ -174,33 +181,17 @@ static int put_on_stream(struct deferred *deferred, gpurdma_request *requests)
         requests[i] = deferred->parts[i].local->id;
     deferred->accepted = true;
     deferred_settle(deferred);
-    if (queue_half(deferred, gpu_hold_end, &failure) < 0)
-        deferred_lose_stream(deferred, &failure);
-    if (deferred->bounce && !deferred_is_captured(deferred)) {
+    if (deferred_is_captured(deferred))
+        return 0;
+    if (queue_half(deferred, gpu_hold_end, &failure) < 0) {
+        deferred_fail(deferred, &failure);
+        end_without_transfers(deferred);
+    }
+    if (deferred->bounce) {
         deferred->bounce->shared_by = deferred->hold.stream.id;
         deferred->bounce->is_shared = true;
     }
     return 0;
-}
-
-static bool has_no_gpu_waits(void *streams)
-{
-    return !((const struct streams *)streams)->gpu_waits;
-}
-
-/* With the lock, which it gives up meanwhile. A chore's wait for the GPU must not come to include this hold.
- * It covers only the work that CUDA had at its beginning, though, and that may be waiting for this very
- * thread. */
-static void let_gpu_wait_begin(struct streams *streams)
-{
-    struct progress *progress = &streams->client->progress;
-    for (uint64_t waited;
-         streams->gpu_waits && (waited = clock_now() - streams->gpu_wait_at) < GPU_WAIT_BEGINS;) {
-        progress_unlock(progress);
-        progress_await(progress, (int)howmany(GPU_WAIT_BEGINS - waited, MILLISECOND), has_no_gpu_waits,
-                       streams);
-        progress_lock(progress);
-    }
 }
 
 int deferred_submit(struct deferred *deferred, int status, gpurdma_request *requests)
@@ -209,8 +200,6 @@ int deferred_submit(struct deferred *deferred, int status, gpurdma_request *requ
     if (status == 0 && deferred->on_stream)
         status = take_pinned(deferred);
     progress_lock(progress);
-    if (status == 0 && deferred->on_stream)
-        let_gpu_wait_begin(deferred->streams);
     if (status == 0)
         status = deferred_begin_locals(deferred, requests);
     if (status == 0) {

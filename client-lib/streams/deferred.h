@@ -84,7 +84,7 @@ int deferred_begin_locals(struct deferred *deferred, bool reported);
 /* Opens the gate if all parts are done. */
 void deferred_settle(struct deferred *deferred);
 void deferred_cancel(struct deferred *deferred, enum cause cause);
-void deferred_lose_stream(struct deferred *deferred, const struct failure *failure);
+void deferred_fail(struct deferred *deferred, const struct failure *failure);
 /* Whether a request that has not ended uses the object. */
 bool deferred_uses(const struct deferred *deferred, const void *object);
 void deferred_free(struct deferred *deferred);

@@ -45,7 +45,7 @@ static void start_check(struct alarm *alarm)
 {
     struct streams *streams = container_of(alarm, struct streams, check_due);
     streams->check_state = CHECK_RUNNING;
-    progress_add_chore(&streams->client->progress, &streams->check);
+    progress_add_gpu_chore(&streams->client->progress, &streams->check);
 }
 
 static size_t list_contexts(struct streams *streams, void **contexts)
@@ -62,7 +62,7 @@ static size_t list_contexts(struct streams *streams, void **contexts)
     return count;
 }
 
-/* A chore, since the driver may keep it waiting while another thread's launch waits for a held stream. */
+/* A GPU chore, since the driver may keep it waiting while another thread's launch waits for a held stream. */
 static void check_contexts(struct chore *chore)
 {
     struct streams *streams = container_of(chore, struct streams, check);
@@ -75,9 +75,12 @@ static void check_contexts(struct chore *chore)
         progress_unlock(progress);
         int status = gpu_context_check(contexts[i], &failure);
         progress_lock(progress);
-        list_for_each (struct deferred, deferred, &streams->deferred, link)
-            if (status < 0 && deferred->hold.stream.context == contexts[i] && !deferred_is_captured(deferred))
-                deferred_lose_stream(deferred, &failure);
+        list_for_each (struct deferred, deferred, &streams->deferred, link) {
+            if (status == 0 || deferred->hold.stream.context != contexts[i] || deferred_is_captured(deferred))
+                continue;
+            deferred->lost = true;
+            deferred_fail(deferred, &failure);
+        }
     }
     streams->check_state = CHECK_IDLE;
     if (list_contexts(streams, contexts))
@@ -90,7 +93,7 @@ static bool is_idle(void *argument)
 {
     struct streams *streams = argument;
     if (!list_empty(&streams->deferred) || !list_empty(&streams->signal_waits) ||
-        streams->check_state == CHECK_RUNNING || streams->gpu_waits)
+        streams->check_state == CHECK_RUNNING)
         return false;
     alarm_clear(&streams->client->progress, &streams->check_due);
     progress_remove_driver(&streams->client->progress, &streams->driver);
@@ -98,16 +101,24 @@ static bool is_idle(void *argument)
     return true;
 }
 
-static void close_streams(struct driver *driver)
+void streams_let_go(gpurdma_client *client)
 {
-    struct streams *streams = streams_of(driver);
-    struct progress *progress = &streams->client->progress;
-    progress_lock(progress);
+    struct streams *streams = __atomic_load_n(&client->streams, __ATOMIC_ACQUIRE);
+    if (!streams)
+        return;
+    progress_lock(&client->progress);
     streams->closing = true;
     list_for_each (struct deferred, deferred, &streams->deferred, link)
         deferred_cancel(deferred, CAUSE_CANCELLED);
     signal_waits_cancel(streams, NULL, CAUSE_CANCELLED);
-    progress_unlock(progress);
+    progress_unlock(&client->progress);
+}
+
+static void close_streams(struct driver *driver)
+{
+    struct streams *streams = streams_of(driver);
+    struct progress *progress = &streams->client->progress;
+    streams_let_go(streams->client);
     progress_await(progress, -1, is_idle, streams);
     pinned_free(&streams->pinned);
     free(streams);
@@ -154,27 +165,6 @@ bool streams_are_held(const gpurdma_client *client)
         if (deferred->on_stream && !deferred_is_captured(deferred))
             return true;
     return false;
-}
-
-bool streams_begin_gpu_wait(gpurdma_client *client)
-{
-    struct streams *streams;
-    progress_lock(&client->progress);
-    bool may_wait = streams_get(client, &streams) == 0 && !streams_are_held(client);
-    if (may_wait) {
-        streams->gpu_waits++;
-        streams->gpu_wait_at = clock_now();
-    }
-    progress_unlock(&client->progress);
-    return may_wait;
-}
-
-void streams_end_gpu_wait(gpurdma_client *client)
-{
-    progress_lock(&client->progress);
-    client->streams->gpu_waits--;
-    progress_announce(&client->progress);
-    progress_unlock(&client->progress);
 }
 
 struct forgotten {

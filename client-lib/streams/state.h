@@ -10,9 +10,7 @@ struct streams {
     struct list polled;   /* those that no other one precedes on their stream */
     struct list signal_waits;
     struct pinned pinned;
-    unsigned gpu_waits;   /* see streams_begin_gpu_wait */
-    uint64_t gpu_wait_at; /* when the latest began */
-    bool starting;        /* a request is having its turn, so the call that is made now waits for no other */
+    bool starting; /* a request is having its turn, so the call that is made now waits for no other */
     bool closing;
 
     /* A GPU that has faulted reaches no gate any more, so it is asked now and then. */

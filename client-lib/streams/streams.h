@@ -72,13 +72,10 @@ struct collective_call;
 int collective_on_stream(gpurdma_group *group, const struct collective_call *call,
                          const struct gpurdma_copy_opts *opts, gpurdma_request *request);
 
-/* Around a chore's CUDA call that waits for all GPU work, as closing an import does. It must be left for
- * later if the first returns false: a held stream may be waiting for chores. Make the call at once: new holds
- * are kept back until the second, but for half a second at most. */
-bool streams_begin_gpu_wait(gpurdma_client *client);
-void streams_end_gpu_wait(gpurdma_client *client);
 /* With the lock: whether a request is on a stream. */
 bool streams_are_held(const gpurdma_client *client);
 
 /* Cancels and awaits the requests that use an object which is about to go. */
 void streams_forget(gpurdma_client *client, const void *object, enum cause cause);
+/* Cancels all requests, for a client that is being closed. */
+void streams_let_go(gpurdma_client *client);

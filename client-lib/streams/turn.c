@@ -160,9 +160,8 @@ void deferred_cancel(struct deferred *deferred, enum cause cause)
     deferred_settle(deferred);
 }
 
-void deferred_lose_stream(struct deferred *deferred, const struct failure *failure)
+void deferred_fail(struct deferred *deferred, const struct failure *failure)
 {
-    deferred->lost |= !deferred_is_captured(deferred);
     each_part(part, deferred) note_failure(part, failure->cause, failure->text);
     deferred_cancel(deferred, failure->cause);
 }

@@ -12,16 +12,6 @@
 #define SPIN_FOR_GPU (500 * MICROSECOND) /* longer than a chunk takes over PCIe */
 #define LONGEST_NAP (2 * MILLISECOND)
 
-/* Exiting is also what stops the copies that may still be running. */
-static void exit_if_ruined(CUresult result)
-{
-    if (!result)
-        return;
-    fprintf(stderr, "gpurdma-agent: CUDA is unusable after %s, so the agent exits; see dmesg for an Xid\n",
-            cuda_error_name(result));
-    _exit(1);
-}
-
 static void log_failure(struct copier *copier, CUresult result)
 {
     uint64_t now = clock_now();

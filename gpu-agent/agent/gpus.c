@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* As nvidia-smi writes it. */
 static void format_uuid(char text[48], const uint8_t uuid[16])
@@ -28,10 +29,11 @@ static CUresult describe(const struct cuda_driver *cuda, int ordinal, struct gpu
 
 int gpus_discover(struct gpus *gpus, struct failure *failure)
 {
-    const struct cuda_driver *cuda = cuda_driver();
+    const char *problem = cuda_driver_problem();
     int count = 0;
-    if (!cuda)
-        return failure_set(failure, CAUSE_GPU_FAILED, "the daemon has no GPU: %s", cuda_driver_problem());
+    if (problem)
+        return failure_set(failure, CAUSE_GPU_FAILED, "the daemon has no GPU: %s", problem);
+    const struct cuda_driver *cuda = cuda_driver();
     CUresult result = cuda->cuDeviceGetCount(&count);
     if (!result && !count)
         result = CUDA_ERROR_NO_DEVICE;
@@ -65,6 +67,49 @@ struct gpu *gpus_find(const struct gpus *gpus, ProtobufCBinaryData uuid, struct 
     return NULL;
 }
 
+/* Exiting is also what stops the copies that may still be running. */
+void exit_if_ruined(CUresult result)
+{
+    if (!result)
+        return;
+    fprintf(stderr, "gpurdma-agent: CUDA is unusable after %s, so the agent exits; see dmesg for an Xid\n",
+            cuda_error_name(result));
+    _exit(1);
+}
+
+static bool is_fault(CUresult result)
+{
+    return result == CUDA_ERROR_ECC_UNCORRECTABLE || result == CUDA_ERROR_ILLEGAL_ADDRESS ||
+           result == CUDA_ERROR_LAUNCH_TIMEOUT ||
+           (result >= CUDA_ERROR_HARDWARE_STACK_ERROR && result <= CUDA_ERROR_LAUNCH_FAILED);
+}
+
+/* Copies would show a fault, but none comes while every import fails. A bad export can give any other code,
+ * so for those the contexts are asked. */
+void gpus_check_health(const struct gpus *gpus, CUresult result)
+{
+    if (is_fault(result))
+        exit_if_ruined(result);
+    for (int i = 0; i < gpus->count; i++) {
+        if (!gpus->all[i].open)
+            continue;
+        result =
+            gpus->cuda->cuCtxSetCurrent(gpus->all[i].context) ?: gpus->cuda->cuStreamQuery(CU_STREAM_LEGACY);
+        exit_if_ruined(result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result);
+    }
+}
+
+void gpu_note_no_peer_access(struct gpu *gpu, CUresult result)
+{
+    if (!result || gpu->lacks_peer_access)
+        return;
+    gpu->lacks_peer_access = true;
+    fprintf(stderr,
+            "gpurdma-agent: %s gets no access to another GPU (%s), so copies between them go through host "
+            "memory; check nvidia-smi topo -p2p r\n",
+            gpu->uuid_text, cuda_error_name(result));
+}
+
 bool gpu_can_reach(const struct gpus *gpus, const struct gpu *gpu, const struct gpu *peer)
 {
     int can = 0;
@@ -72,10 +117,13 @@ bool gpu_can_reach(const struct gpus *gpus, const struct gpu *gpu, const struct 
 }
 
 /* Without it the driver copies between the two through host memory, so a failure costs only speed. */
-static void reach(const struct gpus *gpus, const struct gpu *gpu, const struct gpu *peer)
+static void reach(const struct gpus *gpus, struct gpu *gpu, const struct gpu *peer)
 {
-    if (gpu_can_reach(gpus, gpu, peer) && !gpus->cuda->cuCtxSetCurrent(gpu->context))
-        gpus->cuda->cuCtxEnablePeerAccess(peer->context, 0);
+    if (!gpu_can_reach(gpus, gpu, peer))
+        return;
+    CUresult result =
+        gpus->cuda->cuCtxSetCurrent(gpu->context) ?: gpus->cuda->cuCtxEnablePeerAccess(peer->context, 0);
+    gpu_note_no_peer_access(gpu, result);
 }
 
 static CUresult open_lanes(const struct cuda_driver *cuda, struct gpu *gpu)
@@ -113,12 +161,14 @@ int gpu_open(const struct gpus *gpus, struct gpu *gpu, struct failure *failure)
         cuda->cuCtxSetCurrent(NULL);
         cuda->cuDevicePrimaryCtxRelease(gpu->device); /* the lanes go with the context */
     }
-    if (result)
+    if (result) {
+        gpus_check_health(gpus, result);
         return failure_set(failure, CAUSE_GPU_FAILED, "the daemon's agent gets no context on %s (%s); %s",
                            gpu->uuid_text, cuda_error_name(result),
                            result == CUDA_ERROR_OUT_OF_MEMORY
                                ? "leave about 600 MiB of the GPU's memory free"
                                : "check that nvidia-smi shows the compute mode Default");
+    }
     open_packer(gpu);
     for (int i = 0; i < gpus->count; i++) {
         if (gpus->all[i].open) {

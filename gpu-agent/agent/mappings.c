@@ -30,10 +30,11 @@ void mappings_init(struct mappings *mappings, const struct gpus *gpus)
 }
 
 /* Peer access between contexts does not cover VMM memory. As there, a failure costs only speed. */
-static void allow_peer(const struct gpus *gpus, const struct mapping *mapping, const struct gpu *peer)
+static void allow_peer(const struct gpus *gpus, const struct mapping *mapping, struct gpu *peer)
 {
     if (mapping->kind == MAPPING_VMM && peer->open && gpu_can_reach(gpus, peer, mapping->gpu))
-        foreign_allow(gpus->cuda, (struct foreign){mapping->base, mapping->size}, peer->ordinal);
+        gpu_note_no_peer_access(
+            peer, foreign_allow(gpus->cuda, (struct foreign){mapping->base, mapping->size}, peer->ordinal));
 }
 
 static int open_gpu_once(struct mappings *mappings, struct gpu *gpu, struct failure *failure)
@@ -61,7 +62,7 @@ static struct mapping *mapping_new(struct mappings *mappings, ProtobufCBinaryDat
         return NULL;
     }
     mapping->gpu = gpu;
-    mappings->gpus->cuda->cuCtxSetCurrent(gpu->context);
+    exit_if_ruined(mappings->gpus->cuda->cuCtxSetCurrent(gpu->context));
     return mapping;
 }
 
@@ -125,6 +126,9 @@ int mappings_open_gpu(struct mappings *mappings, const Agt__OpenGpu *export, con
         return 0;
     }
     mapping_free(cuda, mapping);
+    pthread_mutex_lock(&mappings->lock);
+    gpus_check_health(mappings->gpus, result);
+    pthread_mutex_unlock(&mappings->lock);
     if (export->n_chunk_sizes)
         return failure_set(failure, CAUSE_GPU_FAILED,
                            "the daemon's agent cannot map the VMM chunks (%s); check that they are whole and "

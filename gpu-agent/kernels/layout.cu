@@ -4,8 +4,15 @@
 
 static_assert(sizeof(moves) <= 4096, "drivers before CUDA 12.1 take no larger parameters");
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#define RESIDENT_BLOCKS 4 /* a multiprocessor holds only 1,024 threads */
+#else
+#define RESIDENT_BLOCKS 5
+#endif
+
 #define KERNEL(name, body)                                                                                   \
-    extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 5) name(const __grid_constant__ moves moves) \
+    extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, RESIDENT_BLOCKS)                             \
+        name(const __grid_constant__ moves moves)                                                            \
     {                                                                                                        \
         body(moves.all[blockIdx.y]);                                                                         \
     }

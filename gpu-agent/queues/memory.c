@@ -47,17 +47,13 @@ static int fail_gpu(const struct queue_memory *memory, CUresult result, struct f
 int queue_memory_new(int device, struct queue_range ranges[QUEUE_RANGES], size_t counter_bytes,
                      uint64_t *counters, struct queue_memory **memory, struct failure *failure)
 {
-    const struct cuda_driver *cuda = cuda_driver();
-    int count = 0;
-    if (!cuda)
-        return failure_set(failure, CAUSE_NO_PATH, "no device queues on GPU %d: %s", device,
-                           cuda_driver_problem());
-    if (cuda->cuDeviceGetCount(&count) || device >= count)
-        return failure_set(failure, CAUSE_INVALID, "there is no GPU %d; this process sees %d", device, count);
+    int status = memory_check_device(device, failure);
+    if (status < 0)
+        return status;
     struct queue_memory *made = calloc(1, sizeof(*made));
     if (!made)
         return failure_set(failure, CAUSE_NO_MEMORY, "%s", cause_text(CAUSE_NO_MEMORY));
-    int status = memory_begin(device, NULL, &made->context, failure);
+    status = memory_begin(device, NULL, &made->context, failure);
     if (status < 0) {
         free(made);
         return status;

@@ -1,6 +1,6 @@
 # make gpu-bundle; docs/gpu.md describes it.
 .PHONY: gpu-bundle
-BUNDLE_TESTS = $(filter $(BUILD)/tests/gpu_%,$(SYSTEM_TESTS))
+BUNDLE_TESTS = $(filter $(BUILD)/tests/gpu_% $(BUILD)/tests/field_gpu_test,$(SYSTEM_TESTS))
 
 gpu-bundle:
 	$(if $(HAVE_CUDA),,$(error the bundle needs the CUDA Toolkit, which is not in $(CUDA_HOME); set CUDA_HOME))

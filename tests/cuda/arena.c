@@ -136,7 +136,10 @@ struct range *range_drained(uint64_t start, enum range_kind kind)
     if (!range || range->at.start != start || range->kind != kind)
         return NULL;
     uint64_t id = range->id;
-    context_drain(range->context);
+    CUcontext context = range->context;
+    if (kind == RANGE_IPC)
+        pause_unlocked((uint64_t)settings()->close_delay_us);
+    context_drain(context);
     range = intervals_find(&ranges, start); /* draining let other threads in */
     return range && range->id == id ? range : NULL;
 }

@@ -97,26 +97,6 @@ void pause_unlocked(uint64_t microseconds)
     pthread_mutex_lock(&process.lock);
 }
 
-/* CUDA_DOUBLE_FAIL's entries are NAME=CODE, NAME=CODE@N (the Nth call) or NAME=CODE@N+ (from it on). */
-static CUresult injected_failure(const char *name, size_t length)
-{
-    static long calls[1024]; /* indexed by the entry's place in the list */
-    const char *entry = list_lookup(settings()->fail, name, length);
-    if (!entry)
-        return CUDA_SUCCESS;
-    size_t place = (size_t)(entry - settings()->fail);
-    if (*entry != '=' || place >= ARRAY_SIZE(calls))
-        die("CUDA_DOUBLE_FAIL must be a short list of NAME=CODE[@N[+]]");
-
-    char *end;
-    CUresult code = (CUresult)strtol(entry + 1, &end, 10);
-    if (*end != '@')
-        return code;
-    long first = strtol(end + 1, &end, 10);
-    long nth = ++calls[place];
-    return nth == first || (nth > first && *end == '+') ? code : CUDA_SUCCESS;
-}
-
 static CUresult unmet(enum need need)
 {
     if (need >= NEED_INIT && !process.initialised)
@@ -142,11 +122,16 @@ struct call call_enter(const char *function, enum need need)
     trace("%.*s", (int)length, function);
     pthread_mutex_lock(&process.lock);
     CUresult refusal = unmet(need) ?: capture_check_call(function, length);
-    return (struct call){.refusal = refusal ? refusal : injected_failure(function, length), .locked = true};
+    CUresult injected = refusal ? CUDA_SUCCESS : injected_failure(function, length);
+    if (strstr(function, "Synchronize"))
+        return (struct call){.refusal = refusal, .late = injected, .locked = true};
+    return (struct call){.refusal = refusal ?: injected, .locked = true};
 }
 
 void call_leave(struct call *call)
 {
-    if (call->locked)
-        pthread_mutex_unlock(&process.lock);
+    if (!call->locked)
+        return;
+    turns_count_objects();
+    pthread_mutex_unlock(&process.lock);
 }

@@ -67,7 +67,7 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice dev)
     context_destroy_streams(context);
     context_free_memory(context);
     context->generation++;
-    context->peers = 0;
+    context->peers = context->objects = 0;
     lock_gpu(context->gpu, F_UNLCK);
     return CUDA_SUCCESS;
 }
@@ -167,7 +167,7 @@ CUresult cuCtxSynchronize(void)
 {
     ENTER(NEED_CONTEXT);
     context_drain(current_context());
-    return process.fault;
+    return process.fault ?: call.late;
 }
 
 CUresult cuCtxEnablePeerAccess(CUcontext peerContext, unsigned Flags)

@@ -108,8 +108,9 @@ static CUresult start(CUstream stream, const struct copy *copy)
         return CUDA_SUCCESS;
     }
     TRY(capture_forbids(stream));
-    violation("an asynchronous copy of %zu bytes names pageable memory, so it blocks",
-              copy->width * copy->height);
+    if (!turn_has_failed()) /* else it may be the way round a pinning that was refused */
+        violation("an asynchronous copy of %zu bytes names pageable memory, so it blocks",
+                  copy->width * copy->height);
     return point_wait(submit(stream, copy, false));
 }
 

@@ -15,8 +15,8 @@
 struct settings {
     long version, gpus, memory_mib, bar1_mib;
     long dmabuf, ipc, ipc_any_user, vmm, peer, orphans_fault, leaks;
-    long latency_us, copy_delay_us, sm_delay_us, queue_depth, one_queue, fault_after;
-    const char *visible, *attributes, *missing, *fail, *fault_file, *exclusive, *violations, *trace;
+    long latency_us, copy_delay_us, sm_delay_us, close_delay_us, queue_depth, one_queue, fault_after;
+    const char *visible, *attributes, *missing, *fail, *turns, *fault_file, *exclusive, *violations, *trace;
 };
 
 const struct settings *settings(void);
@@ -29,6 +29,7 @@ struct CUctx_st {
     unsigned retains, flags;
     unsigned generation; /* grows each time the context is destroyed */
     unsigned peers;      /* a bit for each gpu */
+    unsigned objects;    /* streams, events and modules that have been made and not destroyed */
     size_t used, bar1_used;
     CUstream streams, null_stream;
 };
@@ -51,6 +52,7 @@ enum need { NEED_NOTHING, NEED_INIT, NEED_NO_FAULT, NEED_CONTEXT };
 
 struct call {
     CUresult refusal;
+    CUresult late; /* what a call that synchronises returns after it has waited */
     bool locked;
 };
 
@@ -68,6 +70,10 @@ void call_leave(struct call *call);
         if (tried)                                                                                           \
             return tried;                                                                                    \
     } while (0)
+
+CUresult injected_failure(const char *name, size_t length);
+bool turn_has_failed(void);
+void turns_count_objects(void);
 
 /* Reports a bug that the real driver would let pass. */
 __attribute__((format(printf, 1, 2))) void violation(const char *format, ...);

@@ -36,6 +36,7 @@ CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
                                  .context = current_context(),
                                  .generation = current_context()->generation};
     events = *phEvent = event;
+    event->context->objects++;
     return CUDA_SUCCESS;
 }
 
@@ -44,6 +45,7 @@ CUresult cuEventDestroy(CUevent hEvent)
     ENTER(NEED_INIT);
     TRY(check_event(hEvent));
     hEvent->magic = 0;
+    hEvent->context->objects--;
     return process.fault;
 }
 
@@ -70,7 +72,7 @@ CUresult cuEventSynchronize(CUevent hEvent)
 {
     ENTER(NEED_NO_FAULT);
     TRY(check_event(hEvent));
-    return point_wait(hEvent->point);
+    return point_wait(hEvent->point) ?: call.late;
 }
 
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags)

@@ -199,7 +199,11 @@ CUresult cuStreamGetCaptureInfo_11030(CUstream hStream, CUstreamCaptureStatus *c
     ENTER(NEED_NO_FAULT);
     if (dependencies_out || numDependencies_out)
         return CUDA_ERROR_NOT_SUPPORTED;
+    bool is_legacy = !hStream || hStream == CU_STREAM_LEGACY;
     TRY(stream_find(&hStream));
+    for (CUstream other = hStream->context->streams; is_legacy && other; other = other->next)
+        if (other->blocking && other->capture)
+            return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT; /* and the capture stays whole */
     CUgraph graph = hStream->capture;
     *captureStatus_out = CU_STREAM_CAPTURE_STATUS_NONE;
     if (!graph)

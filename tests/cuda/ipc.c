@@ -195,13 +195,16 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pdptr, CUipcMemHandle handle, unsigned 
     return CUDA_SUCCESS;
 }
 
+/* A process that has faulted touches the memory no more, so its exporter may free it. */
 CUresult cuIpcCloseMemHandle(CUdeviceptr dptr)
 {
-    ENTER(NEED_CONTEXT);
+    ENTER(NEED_INIT);
+    if (!current_context())
+        return CUDA_ERROR_INVALID_CONTEXT;
     struct range *range = range_drained(dptr, RANGE_IPC);
     if (!range || range->context != current_context())
         return CUDA_ERROR_INVALID_VALUE;
     if (--range->import.opens == 0)
         range_destroy(range);
-    return CUDA_SUCCESS;
+    return process.fault;
 }

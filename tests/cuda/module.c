@@ -70,6 +70,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
         .code = memcpy(allocate(entry->bytes), (const char *)entry + entry->header_bytes, entry->bytes),
         .code_bytes = entry->bytes};
     *module = modules = loaded;
+    loaded->context->objects++;
     return CUDA_SUCCESS;
 }
 
@@ -96,6 +97,7 @@ CUresult cuModuleUnload(CUmodule hmod)
     if (!is_loaded_in(hmod, current_context()))
         return CUDA_ERROR_INVALID_HANDLE;
     hmod->unloaded = true;
+    hmod->context->objects--;
     context_drain(hmod->context);
     return process.fault;
 }

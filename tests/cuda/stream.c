@@ -117,6 +117,13 @@ static CUresult create(unsigned flags, CUstream *created)
     return CUDA_SUCCESS;
 }
 
+static CUresult create_counted(unsigned flags, CUstream *created)
+{
+    TRY(create(flags, created));
+    current_context()->objects++;
+    return CUDA_SUCCESS;
+}
+
 static bool is_default(CUstream stream)
 {
     return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
@@ -228,14 +235,14 @@ void context_destroy_streams(CUcontext context)
 CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
 {
     ENTER(NEED_CONTEXT);
-    return create(Flags, phStream);
+    return create_counted(Flags, phStream);
 }
 
 CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority)
 {
     ENTER(NEED_CONTEXT);
     (void)priority; /* it orders kernels, never copies */
-    return create(flags, phStream);
+    return create_counted(flags, phStream);
 }
 
 CUresult cuStreamDestroy(CUstream hStream)
@@ -244,6 +251,7 @@ CUresult cuStreamDestroy(CUstream hStream)
     if (is_default(hStream))
         return CUDA_ERROR_INVALID_HANDLE;
     TRY(stream_resolve(&hStream));
+    hStream->context->objects--;
     destroy(hStream);
     return process.fault;
 }
@@ -289,6 +297,6 @@ CUresult cuStreamSynchronize(CUstream hStream)
     TRY(stream_resolve(&hStream));
     TRY(capture_forbids(hStream));
     if (hStream == hStream->context->null_stream)
-        return point_wait(stream_submit_wait(hStream, (struct point){0}));
-    return point_wait(end_of(hStream));
+        return point_wait(stream_submit_wait(hStream, (struct point){0})) ?: call.late;
+    return point_wait(end_of(hStream)) ?: call.late;
 }

@@ -234,48 +234,6 @@ static void refused_copy_fails_alone(void)
     assert_int_equal(daemon_number(rig.daemon, "agent.restarts"), 0);
 }
 
-/* What the agent's imports keep alive: on the double its mappings, on a GPU the memory in use. */
-static uint64_t bytes_held(pid_t agent)
-{
-    size_t free_bytes, total = 0;
-    if (!on_double()) {
-        gpu_enter();
-        must_cuda(cuda_driver()->cuMemGetInfo(&free_bytes, &total));
-        gpu_leave();
-        return total - free_bytes;
-    }
-    char *maps = file_text(scoped_text("/proc/%d/maps", agent)), *end;
-    for (char *line; (line = strsep(&maps, "\n"));) {
-        uint64_t start = strtoull(line, &end, 16);
-        if (strstr(line, "memfd:cuda-double"))
-            total += strtoull(end + 1, NULL, 16) - start;
-    }
-    return total;
-}
-
-static void killed_client_loses_its_import(const void *kind)
-{
-    /* The owner may be the first on its GPU, whose scratch stays, and which the double maps twice. */
-    enum { OWNED = 192 * MIB };
-    struct rig rig = rig_start(NULL);
-    expect_working(&rig, 4);
-    pid_t agent = agent_of(rig.daemon);
-    uint64_t before = bytes_held(agent);
-    unsigned descriptors = open_descriptors(rig.daemon->pid);
-    struct owner *owner = owner_start(rig.daemon, *(const enum memory *)kind, OWNED, 5);
-    gpurdma_region *attached = attach(rig.client, owner->token);
-    require(bytes_held(agent) >= before + OWNED);
-
-    gpurdma_request request = copy_start(attached, 0, rig.host->region, 0, BYTES, NULL);
-    owner_kill(owner);
-    wait_within(1000, bytes_held(agent) < before + OWNED / 2);
-    int result = result_of(rig.client, request);
-    require(result == 0 || result == -EOWNERDEAD);
-    wait_until(open_descriptors(rig.daemon->pid) <= descriptors + 1); /* gpurdmactl may not have left yet */
-    expect_working(&rig, 6);
-    assert_int_equal(agent_of(rig.daemon), agent);
-}
-
 static void frozen_agent_holds_up_only_gpu_copies(void)
 {
     struct rig rig = rig_start(NULL);
@@ -383,7 +341,6 @@ int main(int argc, char **argv)
                                  no_ipc = {"CUDA_DOUBLE_IPC=0", "namespaces", true},
                                  no_context = {"CUDA_DOUBLE_FAIL=cuDevicePrimaryCtxRetain=46", "compute mode",
                                                true};
-    static const enum memory vmm = MEMORY_GPU, legacy = MEMORY_GPU_INTERIOR;
     const struct test_case cases[] = {
         CASE(only_the_agent_loads_cuda_and_only_on_need),
         CASE(agent_starts_early_and_leaves_when_idle),
@@ -402,8 +359,6 @@ int main(int argc, char **argv)
         CASE(sticky_error_replaces_the_agent),
         CASE(only_the_client_that_faults_again_fails),
         CASE(refused_copy_fails_alone),
-        CASE_WITH("killed_client_loses_its_vmm_import", killed_client_loses_its_import, &vmm),
-        CASE_WITH("killed_client_loses_its_legacy_import", killed_client_loses_its_import, &legacy),
         CASE(frozen_agent_holds_up_only_gpu_copies),
         CASE(agent_ignores_the_terminal_and_dies_with_the_daemon),
         CASE(clean_restart_in_mid_copy),

@@ -1,32 +1,8 @@
-/* Copies, atomics and signal waits in stream order and in graphs. */
-#include "tests/system/stream_cases.h"
+/* Copies, atomics, messages and signal waits in stream order. */
+#include "tests/system/stream_scene.h"
 
 #ifdef HAVE_CUDA
 #include <pthread.h>
-
-#define SIZE (96 * KIB)
-#define PAGE (SIZE / 4)
-#define LAYOUT(...) (&(struct gpurdma_layout){.size = sizeof(struct gpurdma_layout), __VA_ARGS__})
-
-enum { FIRST_SEED = 10 };
-
-/* Managed memory is staged. */
-static const struct setting ipc_here = {.near = MEMORY_GPU, .far = MEMORY_GPU},
-                            ipc_there = {.two_daemons = true, .near = MEMORY_GPU_INTERIOR},
-                            staged_here = {.near = MEMORY_MANAGED},
-                            staged_there = {
-                                .two_daemons = true, .near = MEMORY_MANAGED, .far = MEMORY_MALLOC};
-
-static struct scene gpu_scene(const struct setting *setting)
-{
-    need_gpu();
-    return scene_new(setting, SIZE);
-}
-
-static gpurdma_request put_on(struct lane *lane, const struct scene *scene)
-{
-    return scene_put(scene, ON(lane));
-}
 
 static void copies_follow_earlier_work_and_hold_back_later_work(const void *setting)
 {
@@ -130,145 +106,6 @@ static void a_stream_waits_for_a_signal_and_answers_it(void)
     assert_int_equal(previous, 0);
 }
 
-static gpurdma_request wait_for_ever(struct lane *lane, const struct buffer *words, gpurdma_region *sender)
-{
-    gpurdma_request request;
-    must(gpurdma_wait_signal(words->region, 0, 1, sender, ON(lane), &request));
-    must_fail(EINPROGRESS, gpurdma_wait(words->client, request, 20));
-    require(lane_is_held(lane));
-    return request;
-}
-
-static void expect_let_go(struct lane *lane, gpurdma_client *client, gpurdma_request request, int error)
-{
-    lane_finish(lane);
-    must_fail(error, gpurdma_wait(client, request, 0));
-}
-
-static void every_failure_lets_the_stream_go(const void *setting)
-{
-    struct scene scene = gpu_scene(setting);
-    gpurdma_client *client = scene.client;
-    struct buffer *words = buffer_new(client, MEMORY_SHARED, 64, 0),
-                  *doomed = buffer_new(client, MEMORY_SHARED, 64, 0);
-    struct owner *peer = owner_start(scene.far_daemon, MEMORY_SHARED, SIZE, 1);
-    gpurdma_region *peers = attach(client, peer->token);
-    struct lane *lane = lane_new();
-
-    gpurdma_request request = wait_for_ever(lane, words, NULL), behind = scene_get(&scene, ON(lane));
-    gpurdma_request late = scene_get(&scene, ON(lane, .timeout_ms = 1));
-    must(gpurdma_cancel(client, behind));
-    must_fail(EINPROGRESS, gpurdma_wait(client, request, 10));
-    must(gpurdma_cancel(client, request));
-    expect_let_go(lane, client, request, ECANCELED);
-    expect_let_go(lane, client, behind, ECANCELED);
-    expect_let_go(lane, client, late, ETIMEDOUT);
-
-    must(gpurdma_wait_signal(words->region, 0, 1, NULL, ON(lane, .timeout_ms = 20, .context = lane), NULL));
-    lane_finish(lane);
-    require(only_failure(client, ETIMEDOUT).context == lane);
-
-    request = wait_for_ever(lane, doomed, NULL);
-    behind = copy_start(scene.attached, 0, doomed->region, 0, 64, ON(lane));
-    buffer_release(doomed);
-    expect_let_go(lane, client, request, ECANCELED);
-    expect_let_go(lane, client, behind, ECANCELED);
-
-    request = wait_for_ever(lane, words, peers);
-    behind = copy_start(scene.near->region, 0, peers, 0, SIZE, ON(lane));
-    owner_kill(peer);
-    expect_let_go(lane, client, request, EOWNERDEAD);
-    expect_let_go(lane, client, behind, EOWNERDEAD);
-
-    request = wait_for_ever(lane, words, NULL);
-    behind = put_on(lane, &scene);
-    daemon_kill(scene.near_daemon);
-    expect_let_go(lane, client, request, ECONNRESET);
-    expect_let_go(lane, client, behind, ECONNRESET);
-    must(gpurdma_wait_signal(words->region, 0, 1, NULL, ON(lane), &request));
-    expect_let_go(lane, client, request, ECONNRESET);
-    scene_expect_untouched(&scene);
-
-    daemon_start_again(scene.near_daemon);
-    wait_until(copy_now(client, scene.attached, 0, scene.near->region, 0, 0, NULL) == 0);
-    request = wait_for_ever(lane, words, NULL);
-    behind = put_on(lane, &scene);
-    daemon_restart(scene.near_daemon);
-    __atomic_store_n((uint64_t *)words->address, 1, __ATOMIC_RELEASE);
-    must(result_of(client, request));
-    must(result_of(client, behind));
-    buffer_expect_all(scene.far, NEAR_SEED);
-
-    must(gpurdma_wait_signal(words->region, 8, 1, NULL, ON(lane), NULL));
-    scene_get(&scene, ON(lane));
-    client_close(client);
-    lane_finish(lane);
-}
-
-static void run_on_a_gpu_that_faults(struct child *parent, const void *socket)
-{
-    (void)parent;
-    gpurdma_client *client = client_open_socket(socket);
-    struct buffer *words = buffer_new(client, MEMORY_SHARED, 64, 0);
-    struct lane *lane = lane_new();
-    gpurdma_request request;
-    lane_stall(lane);
-    lane_look(lane, lane->pinned + MIB, 8);
-    must(gpurdma_wait_signal(words->region, 0, 1, NULL, ON(lane), &request));
-    lane_go_on(lane);
-    must_fail(EIO, gpurdma_wait(client, request, PATIENCE_MS));
-    expect_text(gpurdma_last_error(), "CUDA_ERROR_ILLEGAL_ADDRESS");
-    must_fail(EIO, gpurdma_wait_signal(words->region, 0, 1, NULL, ON(lane), &request));
-    client_close(client);
-}
-
-static void run_on_a_shallow_stream(struct child *parent, const void *socket)
-{
-    (void)parent;
-    gpurdma_client *client = client_open_socket(socket);
-    struct buffer *words = buffer_new(client, MEMORY_SHARED, 64, 0),
-                  *staged = buffer_new(client, MEMORY_MANAGED, 64, 1);
-    struct lane *lane = lane_new();
-    must_fail(EIO, gpurdma_copy(staged->region, 0, words->region, 0, 64, ON(lane), NULL));
-    expect_text(gpurdma_last_error(), "refuses to put the request on the stream");
-    for (int i = 0; i < 10; i++)
-        must(gpurdma_copy(words->region, 0, staged->region, 0, 64, ON(lane), NULL));
-    lane_finish(lane);
-    expect_no_failure(client);
-    buffer_expect_all(words, 1);
-}
-
-static void run_without_wide_waits(struct child *parent, const void *socket)
-{
-    (void)parent;
-    struct buffer *words = buffer_new(client_open_socket(socket), MEMORY_SHARED, 64, 0);
-    must_fail(EINVAL, gpurdma_wait_signal(words->region, 0, 1, NULL, OPTS(.flags = GPURDMA_ON_STREAM), NULL));
-    expect_text(gpurdma_last_error(), "has not started CUDA");
-    struct lane *lane = lane_new();
-    must_fail(EOPNOTSUPP, gpurdma_wait_signal(words->region, 0, 1, NULL, ON(lane), NULL));
-}
-
-/* The first VMM region of a context waits for the legacy stream, which waits for the held one. */
-static void register_beside_a_held_stream(struct child *parent, const void *socket)
-{
-    (void)parent;
-    gpurdma_client *client = client_open_socket(socket);
-    struct buffer *words = buffer_new(client, MEMORY_SHARED, 64, 0);
-    uint8_t *address;
-    struct gpu_memory *memory = gpu_memory_new(MEMORY_GPU_VMM, SIZE, &address);
-    gpurdma_region *region;
-    struct lane *lane = lane_new();
-    CUDA(cuStreamDestroy(lane->stream));
-    CUDA(cuStreamCreate(&lane->stream, CU_STREAM_DEFAULT));
-    gpurdma_request request = wait_for_ever(lane, words, NULL);
-    must(gpurdma_register(client, address, SIZE, 0, &region));
-    require(lane_is_held(lane));
-    must(gpurdma_cancel(client, request));
-    expect_let_go(lane, client, request, ECANCELED);
-    must(gpurdma_release(region));
-    gpu_memory_delete(memory);
-}
-
 struct swapper {
     struct lane *lane;
     struct buffer *from, *to;
@@ -324,20 +161,6 @@ static void streams_are_independent(void)
     const char *socket = local_daemon(NULL)->socket;
     child_finish(child_start(run_on_three_streams, socket, strlen(socket) + 1,
                              WORDS("CUDA_DOUBLE_ONE_QUEUE=0", "CUDA_DOUBLE_ATTRIBUTES=98=1")));
-}
-
-static void faults_refusals_and_full_queues_of_cuda_hang_nothing(void)
-{
-    need_double();
-    const char *socket = local_daemon(NULL)->socket;
-    child_finish(child_start(run_on_a_gpu_that_faults, socket, strlen(socket) + 1,
-                             WORDS("CUDA_DOUBLE_FAULT_AFTER=1")));
-    child_finish(
-        child_start(run_on_a_shallow_stream, socket, strlen(socket) + 1,
-                    WORDS("CUDA_DOUBLE_QUEUE_DEPTH=1", "CUDA_DOUBLE_FAIL=cuStreamWaitValue64=999@1")));
-    child_finish(child_start(run_without_wide_waits, socket, strlen(socket) + 1,
-                             WORDS("CUDA_DOUBLE_ATTRIBUTES=122=0")));
-    child_finish(child_start(register_beside_a_held_stream, socket, strlen(socket) + 1, NULL));
 }
 
 struct inbox {
@@ -405,149 +228,6 @@ static void large_message_buffers_are_not_bounced(void)
     expect_let_go(lane, near.client, request, ECANCELED);
 }
 
-static void replay_on(const struct gpurdma_layout *dst, const struct gpurdma_layout *src,
-                      const struct gpurdma_copy_opts *opts)
-{
-    gpurdma_prepared *prepared;
-    gpurdma_request request;
-    must(gpurdma_prepare(&dst, 1, src, &prepared));
-    must_fail(EINVAL, gpurdma_replay(prepared, &opts, &request));
-    must(gpurdma_replay(prepared, &opts, NULL));
-    gpurdma_prepared_close(prepared);
-}
-
-static CUgraphExec end_capture(const struct lane *lane)
-{
-    CUgraph graph;
-    CUgraphExec instance;
-    CUDA(cuStreamEndCapture(lane->stream, &graph));
-    CUDA(cuGraphInstantiateWithFlags(&instance, graph, 0));
-    CUDA(cuGraphDestroy(graph));
-    return instance;
-}
-
-static void launch_and_finish(const struct lane *lane, CUgraphExec instance)
-{
-    CUDA(cuGraphLaunch(instance, lane->stream));
-    lane_finish(lane);
-}
-
-/* The graph puts the first page, and gets it back in reversed halves as the second. */
-static void a_graph_replays_its_copies(const void *setting)
-{
-    struct scene scene = gpu_scene(setting);
-    gpurdma_region *near = scene.near->region;
-    struct buffer *count = buffer_new(scene.client, MEMORY_SHARED, 64, 0);
-    struct lane *lane = lane_new();
-    uint8_t *seen[20];
-    CUDA(cuStreamBeginCapture(lane->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    replay_on(LAYOUT(.region = scene.attached, .bytes = PAGE), LAYOUT(.region = near, .bytes = PAGE),
-              ON(lane, .signal = GPURDMA_SIGNAL_ADD, .signal_region = count->region, .signal_value = 1,
-                 .context = count));
-    replay_on(LAYOUT(.kind = GPURDMA_LAYOUT_PAGES, .region = near, .offset = PAGE, .bytes = PAGE / 2,
-                     .count = 2, .pages = (uint64_t[]){1, 0}, .page_stride = PAGE / 2),
-              LAYOUT(.region = scene.attached, .bytes = PAGE), ON(lane, .timeout_ms = PATIENCE_MS));
-    must_fail(EOPNOTSUPP, gpurdma_copy(scene.attached, 0, near, 0, 8, ON(lane), NULL));
-    expect_text(gpurdma_last_error(), "gpurdma_prepare");
-    must_fail(EOPNOTSUPP, gpurdma_wait_signal(count->region, 0, 1, NULL, ON(lane), NULL));
-    must(copy_now(scene.client, scene.attached, 2 * PAGE, near, 0, 8, NULL));
-    CUgraphExec instance = end_capture(lane);
-    assert_int_equal(buffer_word(count, 0), 0);
-
-    for (size_t round = 0; round < ARRAY_SIZE(seen); round++) {
-        lane_fill(lane, scene.near->address, PAGE, 100 + round);
-        CUDA(cuGraphLaunch(instance, lane->stream));
-        seen[round] = lane_look(lane, scene.near->address + PAGE, PAGE);
-    }
-    lane_finish(lane);
-    expect_no_failure(scene.client);
-    assert_int_equal(buffer_word(count, 0), ARRAY_SIZE(seen));
-    for (size_t round = 0; round < ARRAY_SIZE(seen); round++) {
-        expect_pattern(seen[round], PAGE / 2, 100 + round, PAGE / 2);
-        expect_pattern(seen[round] + PAGE / 2, PAGE / 2, 100 + round, 0);
-    }
-
-    buffer_release(count);
-    for (int round = 0; round < 2; round++) {
-        launch_and_finish(lane, instance);
-        require(only_failure(scene.client, EINVAL).context == count);
-    }
-    CUDA(cuGraphExecDestroy(instance));
-}
-
-static void a_graph_lives_through_a_crash_and_a_close(void)
-{
-    struct scene scene = gpu_scene(&staged_there);
-    const struct gpurdma_layout *far = LAYOUT(.region = scene.attached, .bytes = SIZE),
-                                *near = LAYOUT(.region = scene.near->region, .bytes = SIZE);
-    struct lane *lane = lane_new();
-    gpurdma_queue *queue;
-    must(gpurdma_queue_open(scene.client, &queue));
-    CUDA(cuStreamBeginCapture(lane->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    replay_on(far, near, ON(lane, .queue = queue));
-    CUgraphExec instance = end_capture(lane);
-    must_fail(EBUSY, gpurdma_queue_close(queue));
-    CUDA(cuGraphExecDestroy(instance));
-    wait_until(gpurdma_queue_close(queue) == 0);
-
-    CUDA(cuStreamBeginCapture(lane->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    replay_on(near, far, ON(lane));
-    instance = end_capture(lane);
-    daemon_kill(scene.near_daemon);
-    launch_and_finish(lane, instance);
-    only_failure(scene.client, ECONNRESET);
-    scene_expect_untouched(&scene);
-    daemon_start_again(scene.near_daemon);
-    wait_until(copy_now(scene.client, scene.attached, 0, scene.near->region, 0, 0, NULL) == 0);
-    launch_and_finish(lane, instance);
-    expect_no_failure(scene.client);
-    buffer_expect_all(scene.near, FAR_SEED);
-
-    client_close(scene.client);
-    buffer_fill(scene.near, FIRST_SEED);
-    launch_and_finish(lane, instance);
-    launch_and_finish(lane, instance);
-    buffer_expect_all(scene.near, FIRST_SEED);
-    CUDA(cuGraphExecDestroy(instance));
-}
-
-static void bad_calls_say_why_and_leave_the_stream_free(void)
-{
-    struct scene scene = gpu_scene(&staged_here);
-    struct buffer *words = buffer_new(scene.client, MEMORY_SHARED, 64, 0);
-    gpurdma_region *near = scene.near->region, *far = scene.attached;
-    const struct gpurdma_copy_opts *on_default = OPTS(.flags = GPURDMA_ON_STREAM);
-    must_fail(EINVAL, gpurdma_copy(far, 0, near, 0, 8, on_default, NULL));
-    expect_text(gpurdma_last_error(), "cudaSetDevice");
-    struct lane *lane = lane_new();
-    must(copy_now(scene.client, far, 0, near, 0, SIZE, on_default));
-    buffer_expect_all(scene.far, NEAR_SEED);
-
-    must_fail(EINVAL, gpurdma_copy(far, 0, near, 0, 8, OPTS(.stream = lane->stream), NULL));
-    expect_text(gpurdma_last_error(), "add GPURDMA_ON_STREAM");
-    must_fail(EINVAL, gpurdma_watch(far, ON(lane), NULL));
-    must_fail(ERANGE, gpurdma_copy(far, 0, near, 1, SIZE, ON(lane), NULL));
-    must_fail(EINVAL, gpurdma_copy(far, 0, near, 0, 8, ON(lane, .priority = 7), NULL));
-    must_fail(EOPNOTSUPP,
-              gpurdma_copy(near, 0, far, 0, 8,
-                           ON(lane, .signal = GPURDMA_SIGNAL_SET, .signal_region = words->region), NULL));
-    const struct gpurdma_layout *dsts[] = {LAYOUT(.region = far, .bytes = 8),
-                                           LAYOUT(.region = words->region, .bytes = 8)};
-    must_fail(EINVAL, gpurdma_fan_out(dsts, 2, LAYOUT(.region = near, .bytes = 8),
-                                      (const struct gpurdma_copy_opts *[]){NULL, ON(lane)}, NULL));
-    struct gpurdma_piece mixed[] = {{near, 0, 4}, {words->region, 0, 4}};
-    must_fail(EOPNOTSUPP,
-              gpurdma_copy_layout(dsts[0], LAYOUT(.kind = GPURDMA_LAYOUT_PIECES, .pieces = mixed, .count = 2),
-                                  ON(lane), NULL));
-    must_fail(EINVAL, gpurdma_wait_signal(near, 0, 1, NULL, ON(lane), NULL));
-    must_fail(EINVAL, gpurdma_wait_signal(far, 0, 1, NULL, ON(lane), NULL));
-    must_fail(EINVAL, gpurdma_wait_signal(words->region, 4, 1, NULL, ON(lane), NULL));
-    must_fail(ERANGE, gpurdma_wait_signal(words->region, 64, 1, NULL, NULL, NULL));
-    must_fail(EINVAL, gpurdma_wait_signal(words->region, 0, 1, near, NULL, NULL));
-    require(!lane_is_held(lane));
-    expect_no_failure(scene.client);
-}
-
 #define CASES_OF_EVERY_WAY(function)                                                                         \
     CASE_IN(function, ipc_here), CASE_IN(function, ipc_there), CASE_IN(function, staged_here),               \
         CASE_IN(function, staged_there)
@@ -559,15 +239,8 @@ int main(int argc, char **argv)
         CASE_IN(layouts_and_fan_outs_keep_their_place, ipc_there),
         CASE_IN(layouts_and_fan_outs_keep_their_place, staged_here),
         CASE(a_stream_waits_for_a_signal_and_answers_it),
-        CASE_IN(every_failure_lets_the_stream_go, ipc_there),
-        CASE_IN(every_failure_lets_the_stream_go, staged_here),
         CASE(large_message_buffers_are_not_bounced),
         CASE(streams_are_independent),
-        CASE(faults_refusals_and_full_queues_of_cuda_hang_nothing),
-        CASE_IN(a_graph_replays_its_copies, ipc_there),
-        CASE_IN(a_graph_replays_its_copies, staged_here),
-        CASE(a_graph_lives_through_a_crash_and_a_close),
-        CASE(bad_calls_say_why_and_leave_the_stream_free),
     };
     use_one_hardware_queue();
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

@@ -101,6 +101,33 @@ static inline void expect_pattern(const void *bytes, size_t size, uint64_t seed,
         fail_because("byte %zu of %zu is not from seed %u", matched, size, (unsigned)seed);
 }
 
+static inline CUgraphExec lane_end_capture(const struct lane *lane)
+{
+    CUgraph graph;
+    CUgraphExec instance;
+    CUDA(cuStreamEndCapture(lane->stream, &graph));
+    CUDA(cuGraphInstantiateWithFlags(&instance, graph, 0));
+    CUDA(cuGraphDestroy(graph));
+    return instance;
+}
+
+static inline gpurdma_request wait_for_ever(struct lane *lane, const struct buffer *words,
+                                            gpurdma_region *sender)
+{
+    gpurdma_request request;
+    must(gpurdma_wait_signal(words->region, 0, 1, sender, ON(lane), &request));
+    must_fail(EINPROGRESS, gpurdma_wait(words->client, request, 20));
+    require(lane_is_held(lane));
+    return request;
+}
+
+static inline void expect_let_go(struct lane *lane, gpurdma_client *client, gpurdma_request request,
+                                 int error)
+{
+    lane_finish(lane);
+    must_fail(error, gpurdma_wait(client, request, 0));
+}
+
 /* Takes the one failure that must be in the default queue by now. */
 static inline struct gpurdma_completion only_failure(gpurdma_client *client, int error)
 {

@@ -92,6 +92,7 @@ struct agent {
     uint64_t started_at;    /* the last one */
     uint64_t pause;         /* between that and the next start */
     uint64_t refused_until; /* it could not start, and until then calls fail at once */
+    uint64_t refusal;       /* how long that was; 0 once one has started */
     struct failure failure; /* why it ended or could not start */
     struct task advance;
     struct event *restart;

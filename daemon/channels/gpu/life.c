@@ -15,7 +15,9 @@
 #define SHORTEST_PAUSE (50 * MILLISECOND)
 #define LONGEST_PAUSE (2 * SECOND)
 #define YOUNG (10 * SECOND)
-#define REFUSAL_LASTS (10 * SECOND)
+/* So does the time for which a refusal stands, since its cause may be a driver that is still starting. */
+#define SHORTEST_REFUSAL (200 * MILLISECOND)
+#define LONGEST_REFUSAL (10 * SECOND)
 
 /* Ops go on either way: those that need a request which has failed then fail with it. */
 static void mark_stopped(struct agent *agent, void (*settle_requests)(struct agent *))
@@ -31,7 +33,8 @@ static void mark_stopped(struct agent *agent, void (*settle_requests)(struct age
 static void refuse(struct agent *agent)
 {
     log_warning("gpurdma-agent cannot serve: %s", agent->failure.text);
-    agent->refused_until = agent->node->now + REFUSAL_LASTS;
+    agent->refusal = MIN(MAX(2 * agent->refusal, SHORTEST_REFUSAL), LONGEST_REFUSAL);
+    agent->refused_until = agent->node->now + agent->refusal;
 }
 
 static void wait_for_exit(struct work *work)
@@ -54,7 +57,7 @@ static void reaped(struct work *work)
                     WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
         log_warning("gpurdma-agent (pid %d) is gone; its work goes to the next one", (int)agent->pid);
     }
-    mark_stopped(agent, agent->node->now < agent->refused_until ? requests_fail : requests_keep);
+    mark_stopped(agent, agent->refusal ? requests_fail : requests_keep);
 }
 
 void agent_lose(struct agent *agent)
@@ -79,6 +82,7 @@ static void greeted(struct agent_request *request, const Agt__Reply *reply)
         return;
     }
     agent->state = AGENT_RUNNING;
+    agent->refusal = 0;
     agent->lives++;
     log_info("gpurdma-agent runs as pid %d", (int)agent->pid);
 }

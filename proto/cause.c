@@ -58,8 +58,9 @@ static const struct {
     [CAUSE_GPU_FAILED] = {EIO,
                           "a GPU copy failed; see the daemon's log, and check that the memory is not freed"},
     [CAUSE_NIC_FAILED] = {EIO, "the NIC refused the transfer; see the daemon's log and 'gpurdmactl devices'"},
-    [CAUSE_STAGED_FAILED] = {EIO,
-                             "the owner's library could not copy the memory; check that it is not freed"},
+    [CAUSE_STAGED_FAILED] =
+        {EIO, "the owner's library could not copy the memory; check that it is not freed, and for "
+              "GPU memory see what gpurdma_query tells its owner"},
     [CAUSE_DISK_FULL] = {ENOSPC, "the file's disk is full, or its quota or size limit is reached; make room"},
     [CAUSE_FILE_SHORT] = {ENODATA, "the file ends before its region does; restore it, or register it anew"},
     [CAUSE_FILE_FAILED] = {EIO, "the file could not be read, written or synced; see its daemon's log"},

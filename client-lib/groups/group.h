@@ -191,6 +191,8 @@ static inline struct local *call_request(struct collective_call *call)
 /* life.c */
 void mates_drop(gpurdma_group *group);
 void errand_start(gpurdma_group *group, void (*run)(gpurdma_group *), void (*finish)(gpurdma_group *));
+/* The same as a GPU chore, which a collective on a stream never needs. */
+void errand_start_on_gpu(gpurdma_group *group, void (*run)(gpurdma_group *), void (*finish)(gpurdma_group *));
 /* Wakes the mates that sleep, after a store to this rank's page. */
 void mates_wake(gpurdma_group *group);
 void mates_alert(gpurdma_group *group, unsigned alert);

@@ -59,11 +59,22 @@ static void run_errand(struct chore *chore)
     progress_unlock(progress);
 }
 
-void errand_start(gpurdma_group *group, void (*run)(gpurdma_group *), void (*finish)(gpurdma_group *))
+static struct chore *errand_new(gpurdma_group *group, void (*run)(gpurdma_group *),
+                                void (*finish)(gpurdma_group *))
 {
     group->errand = (struct errand){.chore.run = run_errand, .run = run, .finish = finish, .busy = true};
     group->windows.failure.cause = CAUSE_NONE;
-    progress_add_chore(group->progress, &group->errand.chore);
+    return &group->errand.chore;
+}
+
+void errand_start(gpurdma_group *group, void (*run)(gpurdma_group *), void (*finish)(gpurdma_group *))
+{
+    progress_add_chore(group->progress, errand_new(group, run, finish));
+}
+
+void errand_start_on_gpu(gpurdma_group *group, void (*run)(gpurdma_group *), void (*finish)(gpurdma_group *))
+{
+    progress_add_gpu_chore(group->progress, errand_new(group, run, finish));
 }
 
 static void abort_locked(gpurdma_group *group)

@@ -1,4 +1,5 @@
 /* The mates' side of windows.h. What a mate has written in its page is copied before it is checked. */
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,37 +9,68 @@
 #include "client-lib/streams/streams.h"
 #include "proto/shm.h"
 
-static void mark_held(const gpurdma_group *group, unsigned local, unsigned slot, bool held)
+/* Closing an import waits for the GPU, and so for any held stream. That may be waiting for this group, so the
+ * group does not wait for the closing. */
+struct closing {
+    struct chore chore;
+    gpurdma_group *group;
+    struct gpu_import *import;
+    unsigned local, slot;
+};
+
+/* The owner waits for the bit before it frees the memory. */
+static void count_import(gpurdma_group *group, unsigned local, unsigned slot, int change)
 {
     uint64_t *word = &group->page->held[local];
+    progress_lock(group->progress);
+    bool held = group->mates[local].views[slot].imports += change;
     __atomic_store_n(word, (*word & ~(1ULL << slot)) | (uint64_t)held << slot, __ATOMIC_RELEASE);
+    progress_unlock(group->progress);
 }
 
-static void close_view(gpurdma_group *group, unsigned local, unsigned slot)
+static void close_import(gpurdma_group *group, unsigned local, unsigned slot, struct gpu_import *import)
 {
-    struct view *view = &group->mates[local].views[slot];
-    if (view->import) {
-        gpu_import_close(view->import);
-        mark_held(group, local, slot, false);
-    } else if (view->base) {
-        munmap(view->base, view->size);
-    }
-    *view = (struct view){0};
+    gpu_import_close(import);
+    count_import(group, local, slot, -1);
 }
 
-/* Closing an import waits for the GPU, and so for a held stream, which may be waiting for this errand. */
+static void run_closing(struct chore *chore)
+{
+    struct closing *closing = container_of(chore, struct closing, chore);
+    struct progress *progress = closing->group->progress;
+    close_import(closing->group, closing->local, closing->slot, closing->import);
+    progress_lock(progress);
+    closing->group->windows.closings--;
+    progress_announce(progress);
+    progress_unlock(progress);
+    free(closing);
+}
+
+/* While a stream is held, the closing would hold up the other GPU chores, so it is left for later. */
+static bool start_closing(gpurdma_group *group, unsigned local, unsigned slot, struct gpu_import *import)
+{
+    progress_lock(group->progress);
+    struct closing *closing = streams_are_held(group->client) ? NULL : malloc(sizeof(*closing));
+    if (closing) {
+        *closing = (struct closing){{.run = run_closing}, group, import, local, slot};
+        group->windows.closings++;
+        progress_add_gpu_chore(group->progress, &closing->chore);
+    }
+    group->windows.views_stale |= !closing;
+    progress_unlock(group->progress);
+    return closing;
+}
+
 static bool try_to_close_view(gpurdma_group *group, unsigned local, unsigned slot)
 {
-    bool waits = group->mates[local].views[slot].import;
-    if (waits && !streams_begin_gpu_wait(group->client)) {
-        progress_lock(group->progress);
-        group->windows.views_stale = true;
-        progress_unlock(group->progress);
+    struct view *view = &group->mates[local].views[slot];
+    if (view->import && !start_closing(group, local, slot, view->import))
         return false;
-    }
-    close_view(group, local, slot);
-    if (waits)
-        streams_end_gpu_wait(group->client);
+    if (!view->import && view->base)
+        munmap(view->base, view->size);
+    view->id = view->size = 0;
+    view->base = NULL;
+    view->import = NULL;
     return true;
 }
 
@@ -63,11 +95,26 @@ void views_drop_stale(gpurdma_group *group)
     errand_start(group, close_stale, NULL);
 }
 
+static bool has_no_closings(void *group)
+{
+    return !((const gpurdma_group *)group)->windows.closings;
+}
+
 void views_close(gpurdma_group *group)
 {
-    for (unsigned local = 0; local < group->mate_count; local++)
-        for (unsigned slot = 0; slot < WINDOWS_MAX; slot++)
-            close_view(group, local, slot);
+    for (unsigned local = 0; local < group->mate_count; local++) {
+        for (unsigned slot = 0; slot < WINDOWS_MAX; slot++) {
+            struct view *view = &group->mates[local].views[slot];
+            if (!view->import) {
+                try_to_close_view(group, local, slot);
+                continue;
+            }
+            close_import(group, local, slot, view->import);
+            view->import = NULL;
+            view->base = NULL;
+        }
+    }
+    progress_await(group->progress, -1, has_no_closings, group);
 }
 
 static void map_window(gpurdma_group *group, const struct window *window, const int *fds, struct view *view)
@@ -104,7 +151,8 @@ static void open_view(gpurdma_group *group, unsigned local, const struct place *
     if (status < 0)
         return;
     map_window(group, &window, fds, view);
-    mark_held(group, local, slot, view->import);
+    if (view->import)
+        count_import(group, local, slot, 1);
     for (size_t i = 0; i < count; i++)
         close(fds[i]);
 }
@@ -197,7 +245,7 @@ bool views_resolve(gpurdma_group *group)
 {
     struct run *run = &group->run;
     if (!run->has_opened_views && visit_lacking(group, false)) {
-        errand_start(group, open_lacking, views_opened);
+        (run->on_gpu ? errand_start_on_gpu : errand_start)(group, open_lacking, views_opened);
         return false;
     }
     for (unsigned local = 0; local < group->mate_count; local++) {

@@ -40,7 +40,8 @@ static void make_scratch(gpurdma_group *group)
     struct gpu_side *gpu = &group->gpu;
     struct windows *windows = &group->windows;
     void *scratch;
-    if (gpu_work_alloc(gpu->work, GPU_SCRATCH_BYTES, &scratch, &windows->failure) < 0)
+    if (gpu_work_check_kernels(gpu->work, &windows->failure) < 0 ||
+        gpu_work_alloc(gpu->work, GPU_SCRATCH_BYTES, &scratch, &windows->failure) < 0)
         return;
     gpu->scratch = scratch;
     windows->window = (struct window){.on_gpu = true};
@@ -216,7 +217,7 @@ static bool make_offer(gpurdma_group *group, enum memory_class memory)
     struct run *run = &group->run;
     const struct collective_call *call = run->call;
     if (memory == CLASS_GPU && !group->gpu.has_tried_scratch) {
-        errand_start(group, make_scratch, scratch_made);
+        errand_start_on_gpu(group, make_scratch, scratch_made);
         return false;
     }
     struct offer *offer = &run->offers[group->local];
@@ -245,7 +246,7 @@ static bool identify(gpurdma_group *group, const void *buffer, uint64_t bytes, s
     if (likely(!pointer->on_gpu || group->gpu.work))
         return true;
     group->gpu.pointer = *pointer;
-    errand_start(group, open_gpu, gpu_opened);
+    errand_start_on_gpu(group, open_gpu, gpu_opened);
     return false;
 }
 

@@ -21,6 +21,7 @@ struct windows {
     uint64_t last_id;
     uint64_t draining; /* a bit for each retired window that a mate may still hold */
     bool views_stale;
+    unsigned closings;            /* of imports, on the thread for GPU chores */
     gpurdma_region *input_region; /* of the running collective, or NULL */
 
     /* The errand's. */
@@ -35,6 +36,7 @@ struct view {
     uint8_t *base; /* NULL if it was refused */
     uint64_t size;
     struct gpu_import *import;
+    unsigned imports; /* that one, and its slot's earlier ones that are still being closed; under the lock */
 };
 
 /* Made when the first GPU buffer comes, in its context. */

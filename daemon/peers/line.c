@@ -166,6 +166,27 @@ int line_send(struct line *line, const Peer__Message *message)
     return status;
 }
 
+void line_send_heartbeat(struct line *line, bool is_answer)
+{
+    Peer__Heartbeat heartbeat = PEER__HEARTBEAT__INIT;
+    Peer__Message message = PEER__MESSAGE__INIT;
+    heartbeat.is_answer = is_answer;
+    message.body_case = PEER__MESSAGE__BODY_HEARTBEAT;
+    message.heartbeat = &heartbeat;
+    struct {
+        uint32_t size;
+        uint8_t bytes[16];
+    } packed;
+    packed.size = peer__message__pack(&message, packed.bytes);
+    size_t size = sizeof(packed.size) + packed.size;
+    if (evbuffer_get_length(bufferevent_get_output(line->stream)) == 0 &&
+        SSL_write(line_tls(line), &packed, size) > 0)
+        return;
+    /* The stream repeats a write that has blocked, and reports one that has failed. */
+    ERR_clear_error();
+    bufferevent_write(line->stream, &packed, size);
+}
+
 void line_flush(struct line *line)
 {
     struct evbuffer *output = bufferevent_get_output(line->stream);

@@ -40,5 +40,7 @@ int line_pack(struct buffer *buffer, const Peer__Message *message);
 /* They fail when out of memory, or if the peer has left far too much unread. */
 int line_write(struct line *line, const struct buffer *packed);
 int line_send(struct line *line, const Peer__Message *message);
+/* Without the lock. If nothing is queued it goes at once, which spares the event loop a turn. */
+void line_send_heartbeat(struct line *line, bool is_answer);
 /* Just before closing: writes at once as much as the socket takes. */
 void line_flush(struct line *line);

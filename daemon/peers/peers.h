@@ -21,7 +21,8 @@ struct peers {
     struct listener *listener; /* NULL without --listen */
     uint64_t incarnation, hello_serial;
     struct link_control *by_id, *by_session;
-    struct event *ticker; /* runs while any link is not down */
+    struct event *ticker;        /* runs while any link is not down */
+    struct link_control *to_ask; /* whether they are there, once the tick has dropped the lock */
     struct list pings;
 };
 
@@ -54,6 +55,7 @@ struct link_control {
     unsigned silent_ticks;
     bool asked; /* and nothing has come since */
     unsigned unanswered_ticks;
+    struct link_control *next_to_ask;
 
     /* The session. */
     uint8_t key[KEY_BYTES];

@@ -102,24 +102,13 @@ static void dispatch(struct link *link, const Peer__Message *message)
     }
 }
 
-/* Without the lock. */
-static void answer_heartbeat(struct line *line, const Peer__Heartbeat *heartbeat)
-{
-    Peer__Heartbeat answer = PEER__HEARTBEAT__INIT;
-    Peer__Message message = PEER__MESSAGE__INIT;
-    answer.is_answer = true;
-    message.body_case = PEER__MESSAGE__BODY_HEARTBEAT;
-    message.heartbeat = &answer;
-    if (!heartbeat->is_answer)
-        line_send(line, &message);
-}
-
 static void on_received(void *owner, const Peer__Message *message)
 {
     struct link *link = owner;
     struct node *node = link->node;
     if (message->body_case == PEER__MESSAGE__BODY_HEARTBEAT) {
-        answer_heartbeat(link->control->line, message->heartbeat);
+        if (!message->heartbeat->is_answer)
+            line_send_heartbeat(link->control->line, true);
         return;
     }
     node_lock(node);

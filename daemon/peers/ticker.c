@@ -67,8 +67,8 @@ static void keep_in_touch(struct link *link)
     if (control->unanswered_ticks >= UNANSWERED_TICKS && link_has_spare(link, CHANNEL_TCP)) {
         connect_again(link, "it is silent");
     } else if (control->silent_ticks >= QUIET_TICKS && !control->asked) {
-        Peer__Heartbeat heartbeat = PEER__HEARTBEAT__INIT;
-        ledger_send(link, PEER__MESSAGE__BODY_HEARTBEAT, &heartbeat.base);
+        control->next_to_ask = link->node->peers->to_ask;
+        link->node->peers->to_ask = control;
         link_expect_answer(link);
     } else {
         session_check_key(link);
@@ -116,6 +116,9 @@ static void on_tick(int fd, short what, void *context)
         }
     }
     node_unlock(node);
+    for (struct link_control *control; (control = node->peers->to_ask);
+         node->peers->to_ask = control->next_to_ask)
+        line_send_heartbeat(control->line, false);
     if (!needed)
         event_del(node->peers->ticker);
 }

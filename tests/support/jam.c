@@ -3,11 +3,14 @@
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
-#include "tests/support/support.h"
+#include "tests/support/check.h"
+#include "tests/support/cleanup.h"
 
 /* A write from a page that never arrives keeps the file's lock, so that every other write waits. */
 struct jam {
@@ -31,12 +34,20 @@ static void jam_end(void *argument)
     munmap(jam->page, getpagesize());
 }
 
+const char *jam_problem(void)
+{
+    int faults = (int)syscall(SYS_userfaultfd, O_CLOEXEC);
+    if (faults < 0)
+        return "userfaultfd is not allowed";
+    close(faults);
+    return NULL;
+}
+
 struct jam *jam_start(int fd)
 {
     struct jam *jam = scoped_alloc(sizeof(*jam));
     *jam = (struct jam){.fd = fd, .faults = (int)syscall(SYS_userfaultfd, O_CLOEXEC)};
-    if (jam->faults < 0)
-        skip_because("userfaultfd is not allowed");
+    must_sys(jam->faults);
     jam->page = mmap(NULL, getpagesize(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     struct uffdio_register watch = {{(uintptr_t)jam->page, getpagesize()}, UFFDIO_REGISTER_MODE_MISSING, 0};
     struct uffd_msg fault;

@@ -4,7 +4,9 @@
 
 #include "tests/support/daemon.h"
 
-/* Lasts until cleanup_now(jam), and then writes a zero at the file's start. May skip the case. */
+/* Why there can be no jam here, or NULL. */
+const char *jam_problem(void);
+/* Lasts until cleanup_now(jam), and then writes a zero at the file's start. */
 struct jam *jam_start(int fd);
 /* Each op that hangs has one. */
 unsigned file_threads(const struct daemon *daemon);

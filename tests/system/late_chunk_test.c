@@ -23,6 +23,8 @@ struct jammed {
 
 static struct jammed jammed_new(size_t nodes)
 {
+    if (jam_problem())
+        skip_because(jam_problem());
     struct fan *fan = fan_new(
         (struct fan_setting){.nodes = nodes, .size = SIZE, .wires = true, .arguments = WORDS(PATIENT)});
     struct jammed jammed = {fan, fan->nodes[0].daemon,

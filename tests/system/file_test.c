@@ -371,6 +371,8 @@ static void memory_does_not_grow_with_the_file(void)
 
 static void stuck_file_holds_up_no_other_client(void)
 {
+    if (jam_problem())
+        skip_because(jam_problem());
     struct daemon *daemon = daemon_start(NULL);
     gpurdma_client *stuck = client_open(daemon), *other = client_open(daemon);
     int fd = (int)must_sys(memfd_create("stuck", MFD_CLOEXEC));

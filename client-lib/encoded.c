@@ -157,15 +157,10 @@ bool handle_list_has(struct handle_list list, uint32_t handle)
     return false;
 }
 
-bool encoded_uses(const struct encoded_copy *copy, uint32_t handle)
+struct handle_list encoded_handles(const struct encoded_copy *copy, size_t index)
 {
-    for (size_t i = 0; i <= copy->count; i++) {
-        struct encoded_side side = i < copy->count ? copy->dsts[i] : copy->src;
-        struct handle_list list = {side.handle, side.handle ? NULL : block_at(copy->block, side.at)};
-        if (handle_list_has(list, handle))
-            return true;
-    }
-    return false;
+    struct encoded_side side = index < copy->count ? copy->dsts[index] : copy->src;
+    return (struct handle_list){side.handle, side.handle ? NULL : block_at(copy->block, side.at)};
 }
 
 static struct layout_summary summarize(const struct side *side)

@@ -25,7 +25,6 @@ int encoded_submit(const struct encoded_copy *copy, const struct gpurdma_copy_op
                    gpurdma_request *requests);
 /* Submitted requests go on. */
 void encoded_free(const struct encoded_copy *copy);
-bool encoded_uses(const struct encoded_copy *copy, uint32_t handle);
 
 /* The handles of a side: those of its sections if it has any, else one. */
 struct handle_list {
@@ -43,4 +42,6 @@ static inline uint32_t handle_list_at(struct handle_list list, size_t index)
     return list.sections ? list.sections->entries[index].handle : list.only;
 }
 
+/* Of a destination; or with the index of the count, of the source. */
+struct handle_list encoded_handles(const struct encoded_copy *copy, size_t index);
 bool handle_list_has(struct handle_list list, uint32_t handle);

@@ -1,8 +1,11 @@
 #include "client-lib/protection.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
 
 #include "client-lib/error.h"
 
@@ -56,6 +59,24 @@ static int load(struct protections *protections)
     return status;
 }
 
+/* PROCMAP_QUERY, of Linux 6.11, whose cost does not grow with the number of mappings. Returns 0 if there is
+ * no answer, or the range is not within one readable mapping. */
+static int ask_kernel(const void *address, size_t size)
+{
+    enum { READABLE = 1, WRITABLE = 2 };
+    struct {
+        uint64_t size, query_flags, address, start, end, flags, more[7];
+    } query = {.size = sizeof(query), .address = (uintptr_t)address};
+    int maps = open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC);
+    if (maps < 0)
+        return 0;
+    bool answered = ioctl(maps, _IOWR('f', 17, query), &query) == 0;
+    close(maps);
+    if (!answered || !(query.flags & READABLE) || size > query.end - query.address)
+        return 0;
+    return query.flags & WRITABLE ? ACCESS_READ | ACCESS_WRITE : ACCESS_READ;
+}
+
 static size_t first_ending_after(const struct protections *protections, uintptr_t address)
 {
     size_t low = 0, high = protections->count;
@@ -71,6 +92,10 @@ static size_t first_ending_after(const struct protections *protections, uintptr_
 
 int protections_access(struct protections *protections, const void *address, size_t size)
 {
+    int told = protections->asked ? 0 : ask_kernel(address, size);
+    protections->asked = true;
+    if (told)
+        return told;
     int status = protections->count ? 0 : load(protections);
     if (status < 0)
         return status;

@@ -7,6 +7,7 @@
 struct protections {
     struct protection *ranges;
     size_t count, capacity;
+    bool asked; /* the first range may do without */
 };
 
 /* Returns the access (ACCESS_*) that the whole range allows, or a negative errno if it cannot all be read. */

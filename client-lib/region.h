@@ -15,7 +15,8 @@ struct gpurdma_region {
      * process's addresses; any other is a file, or one region of a token. */
     uint64_t space, base;
     uint32_t handle;
-    enum cause lost; /* why the present daemon refused it; see region_lost */
+    struct list uses; /* by prepared copies; under the mutex */
+    enum cause lost;  /* why the present daemon refused it; see region_lost */
     uint8_t access;
     bool gpu, remote;
     bool file; /* false for another client's */

@@ -11,6 +11,7 @@
 #include "client-lib/protection.h"
 #include "gpu-agent/gpu.h"
 #include "proto/file.h"
+#include "proto/limits.h"
 
 struct registration {
     gpurdma_region **regions;
@@ -157,10 +158,10 @@ int gpurdma_register_batch(gpurdma_client *client, const struct gpurdma_range *r
         return 0;
     if (!ranges || !regions)
         return fail_null(ranges ? "regions" : "ranges");
-    if (count > RING_HANDLES_MAX)
+    if (count > CLIENT_REGIONS_MAX)
         return fail(-E2BIG,
                     "%zu ranges are more than the %u regions of a client; register fewer, larger ones", count,
-                    RING_HANDLES_MAX);
+                    CLIENT_REGIONS_MAX);
 
     gpurdma_region **made = calloc(count, sizeof(gpurdma_region *));
     if (!made)

@@ -10,6 +10,7 @@
 
 #define FDS_PER_WRITE 253U
 #define FIRST_CAPACITY (4 * KIB)
+#define UNPACKED_EXCESS_MAX (32 * MIB) /* two packed bytes can stand for a struct of over a hundred */
 #define CONNECT_TIMEOUT_S 5
 
 union fd_batch {
@@ -62,12 +63,20 @@ void message_reader_free(struct message_reader *reader)
     *reader = (struct message_reader){0};
 }
 
+/* A socket that lingers would hold up whoever closes it, and no message has a use for one. */
+static void disarm(const int *fds, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        setsockopt(fds[i], SOL_SOCKET, SO_LINGER, &(struct linger){0}, sizeof(struct linger));
+}
+
 static void keep_fds(struct message_reader *reader, const struct cmsghdr *batch)
 {
     const int *fds = (const int *)CMSG_DATA(batch);
     size_t count = (batch->cmsg_len - CMSG_LEN(0)) / sizeof(int);
     if (!count)
         return;
+    disarm(fds, count);
     int *grown = reallocarray(reader->fds, reader->fd_count + count, sizeof(int));
     if (!grown) {
         close_all(fds, count);
@@ -141,10 +150,27 @@ static int read_body(struct message_reader *reader, int socket)
     return -EBADMSG;
 }
 
+static void *allocate_within(void *budget, size_t size)
+{
+    size_t *left = budget;
+    if (size > *left)
+        return NULL;
+    *left -= size;
+    return malloc(size);
+}
+
+static void release(void *budget, void *pointer)
+{
+    (void)budget;
+    free(pointer);
+}
+
 static int hand_over(struct message_reader *reader, const ProtobufCMessageDescriptor *type,
                      struct message *message)
 {
-    ProtobufCMessage *body = protobuf_c_message_unpack(type, NULL, reader->header.bytes, reader->bytes);
+    size_t budget = UNPACKED_EXCESS_MAX + 2 * (size_t)reader->header.bytes;
+    ProtobufCAllocator allocator = {allocate_within, release, &budget};
+    ProtobufCMessage *body = protobuf_c_message_unpack(type, &allocator, reader->header.bytes, reader->bytes);
     if (!body)
         return -EBADMSG;
     *message = (struct message){body, reader->fds, reader->fd_count, reader->fds_lost};

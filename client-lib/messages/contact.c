@@ -48,6 +48,7 @@ void peer_end(struct peer *peer, enum cause cause)
     sends_confirm(peer);
     peer->pair = NULL;
     peer->session++;
+    arrivals_orphan(peer);
     /* Anything else, such as a wrong key, can be mended, so the next request tries again. */
     peer->gone = cause == CAUSE_ENDPOINT_GONE || cause == CAUSE_PROTOCOL || cause == CAUSE_VERSION;
     outbox_empty(peer);

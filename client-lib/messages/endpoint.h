@@ -18,6 +18,7 @@ struct gpurdma_endpoint {
     struct ferry ferry;
     uint64_t budgets[CREDIT_KINDS]; /* of each sender */
 
+    uint64_t orphaned; /* the credit that waiting messages had taken on pairs that have ended */
     struct gpurdma_endpoint_info info; /* but for what waits, which the queues count */
     struct list carriers;              /* copies whose message is still to be sent */
     unsigned unfinished;               /* long messages, and their chores */

@@ -7,6 +7,9 @@
 #include "client-lib/sized.h"
 #include "client-lib/streams/streams.h"
 
+/* Messages outlast their senders, so with this many budgets left behind, no new sender is let in. */
+#define ORPHANED_BUDGETS_MAX 16
+
 void receive_truncated(struct receive *receive, const struct peer *peer)
 {
     struct local *local = receive_local(receive);
@@ -76,16 +79,28 @@ void arrival_keep(struct arrival *arrival)
     progress_announce(endpoint->progress); /* to probes */
 }
 
+static void set_orphaned(gpurdma_endpoint *endpoint, uint64_t orphaned)
+{
+    endpoint->orphaned = orphaned;
+    port_set_full(endpoint->port, orphaned >= ORPHANED_BUDGETS_MAX * endpoint->budgets[CREDIT_BYTES]);
+}
+
+void arrivals_orphan(struct peer *peer)
+{
+    const struct account *account = &peer->accounts[CREDIT_BYTES];
+    set_orphaned(peer->endpoint, peer->endpoint->orphaned + account->taken - account->released);
+}
+
 void arrival_release_credit(const struct arrival *arrival)
 {
     struct peer *peer = arrival->peer;
-    if (arrival->session != peer->session)
-        return;
-    if (arrival->kind == RECORD_OFFER)
-        credit_release(peer, CREDIT_OFFERS, 1);
-    else
-        credit_release(peer, CREDIT_BYTES,
-                       arrival->bytes + (arrival->kind == RECORD_WHOLE ? WHOLE_OVERHEAD : PUSH_OVERHEAD));
+    bool offered = arrival->kind == RECORD_OFFER;
+    uint64_t cost =
+        offered ? 1 : arrival->bytes + (arrival->kind == RECORD_WHOLE ? WHOLE_OVERHEAD : PUSH_OVERHEAD);
+    if (arrival->session == peer->session)
+        credit_release(peer, offered ? CREDIT_OFFERS : CREDIT_BYTES, cost);
+    else if (!offered)
+        set_orphaned(peer->endpoint, peer->endpoint->orphaned - cost);
 }
 
 void arrival_withdraw(struct arrival *arrival)

@@ -100,6 +100,8 @@ void arrival_withdraw(struct arrival *arrival);
 /* Frees the credit of one that has been matched at once. */
 void arrival_release_credit(const struct arrival *arrival);
 
+/* Its pair ends, and its messages stay. */
+void arrivals_orphan(struct peer *peer);
 /* Fails the receives that wait for this peer alone, and those that are taking its messages. */
 void receives_fail(struct peer *peer, enum cause cause);
 /* For a closing endpoint: cancels the posted receives; and, once no pair is left, frees the messages. */

@@ -114,7 +114,7 @@ static void take_hello(struct port *port, const struct note *hello)
 static void take_knock(struct port *port, const struct endpoint_address *address)
 {
     struct pair_state *state = pair_find(port, address);
-    int status = state ? 0 : pair_begin(port, address, &state);
+    int status = state ? 0 : pair_admit(port, address, &state);
     if (status < 0)
         port_refuse(port, address, status);
 }

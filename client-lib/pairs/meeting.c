@@ -105,7 +105,7 @@ void meeting_accept(struct port *port, const struct note *note, int fds[MEETING_
         state = NULL;
     }
     if (!state || (state->kind == PAIR_LOCAL && state->socket < 0 && !state->ending)) {
-        int status = fds_lost ? -EMFILE : state ? 0 : pair_begin(port, &note->address, &state);
+        int status = fds_lost ? -EMFILE : state ? 0 : pair_admit(port, &note->address, &state);
         if (status == 0)
             status = join(state, note->side & 1, fds);
         if (status < 0)

@@ -135,6 +135,16 @@ int pair_begin(struct port *port, const struct endpoint_address *address, struct
     return 0;
 }
 
+int pair_admit(struct port *port, const struct endpoint_address *address, struct pair_state **state)
+{
+    return port->full ? -EDQUOT : pair_begin(port, address, state);
+}
+
+void port_set_full(struct port *port, bool full)
+{
+    port->full = full;
+}
+
 int pair_connect(struct port *port, const struct gpurdma_address *address, struct pair **pair)
 {
     int status = address_check(address);

@@ -63,6 +63,8 @@ const struct gpurdma_address *port_address(const struct port *port);
 unsigned port_poll(struct port *port, struct pair **news, unsigned max);
 /* As a driver's arm: false if there is news already. */
 bool port_arm(struct port *port);
+/* While it is full, endpoints that ask for a new pair get -EDQUOT. */
+void port_set_full(struct port *port, bool full);
 
 /* The port's pair with this address, which may be its own, begun if there is none. Records may be written at
  * once; failure to reach the address shows as the pair's end or interruption. Sets the last error. */

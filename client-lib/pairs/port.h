@@ -57,6 +57,7 @@ struct port {
 
     struct list pairs, asking;
     unsigned pair_count;
+    bool full;        /* strangers are refused */
     void *by_address; /* tsearch's */
     struct pair_state **slots;
     uint32_t slots_used, first_free;
@@ -72,6 +73,8 @@ static inline struct pair_state *state_of(struct pair *pair)
 }
 
 /* pair.c */
+/* As pair_begin, when the other side has asked. */
+int pair_admit(struct port *port, const struct endpoint_address *address, struct pair_state **state);
 struct pair_state *pair_find(struct port *port, const struct endpoint_address *address);
 int pair_begin(struct port *port, const struct endpoint_address *address, struct pair_state **state);
 /* Maps a pair's memory, or private memory if fd is -1. Returns NULL on failure. */

@@ -165,7 +165,7 @@ static int save_message(struct gpurdma_copy_opts *opts, struct saved_message **c
     if (status < 0)
         return status;
     if (message.bytes > GPURDMA_CARRIED_MAX)
-        return fail(-E2BIG, "a copy can carry a message of %d bytes, not %zu; send it after the copy",
+        return fail(-EMSGSIZE, "a copy can carry a message of %d bytes, not %zu; send it after the copy",
                     GPURDMA_CARRIED_MAX, message.bytes);
     if (message.bytes && !message.buffer)
         return fail_null("message->buffer");

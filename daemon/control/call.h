@@ -19,6 +19,7 @@ void reply_send(struct client *client, uint64_t serial, Ctl__Reply *reply);
 /* Success, or a failure in the cause's own words. */
 void reply_cause(struct client *client, uint64_t serial, enum cause cause);
 void reply_failure(struct client *client, uint64_t serial, const struct failure *failure);
+void reply_limit(const struct call *call, unsigned limit, const char *things, const char *remedy);
 /* Describes the handles' regions, which are resolved. */
 void reply_regions(struct client *client, uint64_t serial, const uint32_t *numbers, size_t count);
 

@@ -3,12 +3,14 @@
 #include "daemon/base/log.h"
 #include "daemon/control/call.h"
 #include "daemon/control/control.h"
+#include "daemon/control/listener.h"
 #include "daemon/control/socket.h"
 #include "daemon/engine/flow.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/pairs/pairs.h"
 #include "proto/text.h"
 
+#define SPARE_CONNECTIONS 1024U /* beyond CLIENTS_MAX, for gpurdmactl and for telling a client why not */
 #define GREETING_LIMIT (30 * SECOND)
 
 void client_unref(struct client *client)
@@ -150,6 +152,8 @@ static struct client *allocate(struct node *node)
     list_init(&client->grants);
     list_init(&client->leases);
     list_init(&client->deposits);
+    list_init(&client->transfers);
+    list_init(&client->ports);
     names_init_client(client);
     waiter_init(&client->farewell, finish_closing);
     task_init(&client->expulsion, close_expelled);
@@ -159,6 +163,8 @@ static struct client *allocate(struct node *node)
 
 struct client *client_new(struct node *node, struct listening *arrived_on, pid_t pid, uid_t uid)
 {
+    if (node->control->client_count >= CLIENTS_MAX + SPARE_CONNECTIONS && !arrived_on->admin)
+        return NULL;
     struct tenant *tenant = tenant_get(node, arrived_on, uid);
     struct client *client = tenant ? allocate(node) : NULL;
     if (!client) {

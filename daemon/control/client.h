@@ -43,7 +43,7 @@ struct client {
     struct staged staged;
     struct handles handles;
     struct flow *flows;
-    struct list grants, leases, deposits;
+    struct list grants, leases, deposits, transfers, ports;
     size_t deposited; /* descriptors */
     struct client_names names;
     size_t granted_members, lease_count, layout_bytes;

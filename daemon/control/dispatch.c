@@ -82,7 +82,11 @@ static void call_set_bounce(const struct call *call)
 
 static void call_open_lease(const struct call *call)
 {
-    reply_cause(call->client, call->serial, lease_open(call->client, call->body->open_lease->lease));
+    enum cause cause = lease_open(call->client, call->body->open_lease->lease);
+    if (cause == CAUSE_QUOTA)
+        reply_limit(call, CLIENT_LEASES_MAX, "leases", "close some");
+    else
+        reply_cause(call->client, call->serial, cause);
 }
 
 static void call_set_queue(const struct call *call)

@@ -51,7 +51,8 @@ void call_release(const struct call *call)
     releasing->submitted = intake_submitted(client);
     handle->failure = CAUSE_RELEASED;
     if (handle->requests)
-        transfers_abort(client->node, &(struct transfer_match){.handle = handle}, CAUSE_RELEASED);
+        transfers_abort(client->node, &(struct transfer_match){.client = client, .handle = handle},
+                        CAUSE_RELEASED);
     if (handle->own)
         region_close(handle->own, CAUSE_REVOKED);
     client->releases++;
@@ -105,6 +106,10 @@ void call_share(const struct call *call)
     const struct node *node = call->client->node;
     struct token token = {.cluster = node->cluster, .node = node->id};
     enum cause cause = open_grant(call->client, call->body->share, &token);
+    if (cause == CAUSE_QUOTA) {
+        reply_limit(call, CLIENT_GRANTS_MAX, "regions in its tokens", "revoke some");
+        return;
+    }
     if (cause) {
         reply_cause(call->client, call->serial, cause);
         return;

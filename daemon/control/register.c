@@ -9,10 +9,10 @@
 #include "daemon/control/call.h"
 #include "daemon/control/control.h"
 #include "daemon/control/socket.h"
+#include "proto/limits.h"
 #include "proto/shm.h"
 #include "proto/text.h"
 
-#define CLIENT_REGIONS_MAX (1U << 18)
 #define REGION_BYTES_MAX (1ULL << 46)
 
 struct entry {
@@ -210,27 +210,48 @@ static size_t count_fds(const Ctl__RegionSpec *spec)
            (spec->export ? spec->export->n_chunks : 0);
 }
 
-static enum cause check_specs(const struct call *call)
+static int check_limits(const struct client *client, size_t count, uint64_t descriptors,
+                        uint64_t mapped_bytes, struct failure *failure)
+{
+    const struct control *control = client->node->control;
+    if (client->unreleased + count > CLIENT_REGIONS_MAX)
+        return failure_set(failure, CAUSE_QUOTA,
+                           "a client can have %u regions of its own, and this one has %u; release some, or "
+                           "register fewer, larger ones",
+                           CLIENT_REGIONS_MAX, client->unreleased);
+    if (client->descriptors + descriptors > control->descriptors_each)
+        return failure_set(failure, CAUSE_QUOTA,
+                           "a client can have %llu shared regions and files; release some, or raise the "
+                           "daemon's LimitNOFILE= and vm.max_map_count",
+                           (unsigned long long)control->descriptors_each);
+    if (client->mapped_bytes + mapped_bytes > control->mapped_bytes_each)
+        return failure_set(failure, CAUSE_QUOTA,
+                           "a client's shared regions can have %llu MiB in all; release some",
+                           (unsigned long long)(control->mapped_bytes_each / MIB));
+    return 0;
+}
+
+static int check_specs(const struct call *call, struct failure *failure)
 {
     const Ctl__Register *add = call->body->add;
-    const struct client *client = call->client;
-    uint64_t descriptors = client->descriptors, mapped_bytes = client->mapped_bytes;
+    uint64_t descriptors = 0, mapped_bytes = 0;
     size_t fds = 0;
+    bool sound = add->n_regions;
     for (size_t i = 0; i < add->n_regions; i++) {
         const Ctl__RegionSpec *spec = add->regions[i];
-        if (!spec->size || spec->size > REGION_BYTES_MAX || (spec->file && (spec->gpu || spec->shared)) ||
-            (spec->gpu ? spec->shared : spec->dmabuf || spec->export))
-            return CAUSE_INVALID;
+        if (spec->size > REGION_BYTES_MAX)
+            return failure_set(failure, CAUSE_INVALID,
+                               "a region can have 64 TiB, not %llu bytes; register it in parts",
+                               (unsigned long long)spec->size);
+        sound &= spec->size && !(spec->file && (spec->gpu || spec->shared)) &&
+                 !(spec->gpu ? spec->shared : spec->dmabuf || spec->export);
         fds += count_fds(spec);
         descriptors += spec->shared || spec->file;
         mapped_bytes += spec->shared ? spec->size : 0;
     }
-    if (!add->n_regions || fds != call->message->fd_count)
-        return CAUSE_INVALID;
-    const struct control *control = client->node->control;
-    bool fits = client->unreleased + add->n_regions <= CLIENT_REGIONS_MAX &&
-                descriptors <= control->descriptors_each && mapped_bytes <= control->mapped_bytes_each;
-    return fits ? CAUSE_NONE : CAUSE_QUOTA;
+    if (!sound || fds != call->message->fd_count)
+        return failure_set(failure, CAUSE_INVALID, "%s", cause_text(CAUSE_INVALID));
+    return check_limits(call->client, add->n_regions, descriptors, mapped_bytes, failure);
 }
 
 static int check_tenant(const struct call *call, struct failure *failure)
@@ -273,16 +294,15 @@ void call_register(const struct call *call)
 {
     struct client *client = call->client;
     const Ctl__Register *add = call->body->add;
-    enum cause cause = check_specs(call);
     struct failure refusal;
-    if (!cause && check_tenant(call, &refusal) < 0) {
+    if (check_specs(call, &refusal) < 0 || check_tenant(call, &refusal) < 0) {
         reply_failure(client, call->serial, &refusal);
         return;
     }
     struct registration *registration =
-        cause ? NULL : calloc(1, sizeof(*registration) + add->n_regions * sizeof(struct entry));
+        calloc(1, sizeof(*registration) + add->n_regions * sizeof(struct entry));
     if (!registration) {
-        reply_cause(client, call->serial, cause ? cause : CAUSE_NO_MEMORY);
+        reply_cause(client, call->serial, CAUSE_NO_MEMORY);
         return;
     }
     registration->client = client_ref(client);

@@ -27,6 +27,13 @@ void reply_failure(struct client *client, uint64_t serial, const struct failure 
     reply_text(client, serial, failure->cause, failure->cause ? failure->text : "");
 }
 
+void reply_limit(const struct call *call, unsigned limit, const char *things, const char *remedy)
+{
+    struct failure failure;
+    failure_set(&failure, CAUSE_QUOTA, "a client can have %u %s; %s", limit, things, remedy);
+    reply_failure(call->client, call->serial, &failure);
+}
+
 static void describe_handle(const struct handle *handle, Ctl__RegionInfo *info)
 {
     const struct region *region = handle_region(handle);

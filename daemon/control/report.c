@@ -15,6 +15,7 @@
 #include "daemon/planner/explain.h"
 #include "daemon/rails/nics.h"
 
+#define CLIENT_PINGS_MAX 16U  /* each takes descriptors */
 #define REGION_ROWS_MAX 4096U /* the report is made under the lock */
 
 /* A call that is answered when somebody else has done their part. */
@@ -305,6 +306,10 @@ static void after_ping(struct ping *ping)
 
 void call_ping(const struct call *call)
 {
+    if (call->client->pending_count >= CLIENT_PINGS_MAX) {
+        reply_limit(call, CLIENT_PINGS_MAX, "calls under way when it pings", "wait for some");
+        return;
+    }
     const char *address = call->body->ping->address;
     struct inquiry *inquiry = start_inquiry(call, json_pack("{so}", "address", json_text_or_null(address)));
     if (!inquiry)

@@ -16,17 +16,19 @@
 #define VISITS_MAX 16
 #define REQUEST_BYTES_MAX 8192
 #define VISIT_LIMIT_S 10
+#define PAUSE_MS 100 /* after a report, which holds the engine up; those who ask meanwhile share the next */
 
 struct visit {
     struct exporter *exporter;
     struct bufferevent *stream; /* NULL if the place is free */
     struct event *deadline;
+    bool waiting, head_only;
 };
 
 struct exporter {
     struct node *node;
     struct evconnlistener *listener;
-    struct event *resuming;
+    struct event *resuming, *pause;
     char address[ADDRESS_MAX];
     struct visit visits[VISITS_MAX];
     unsigned next; /* the place whose visit is ended if none is free */
@@ -69,9 +71,32 @@ static void answer(struct visit *visit, const char *status, const char *body, bo
                         status, strlen(body), head_only ? "" : body);
 }
 
+static void answer_waiting(evutil_socket_t fd, short what, void *argument)
+{
+    (void)fd, (void)what;
+    struct exporter *exporter = argument;
+    bool any = false;
+    for (size_t i = 0; i < VISITS_MAX; i++)
+        any |= exporter->visits[i].waiting;
+    if (!any)
+        return;
+
+    node_lock(exporter->node);
+    char *text = metrics_text(exporter->node, NULL);
+    node_unlock(exporter->node);
+    for (struct visit *visit = exporter->visits; visit < exporter->visits + VISITS_MAX; visit++) {
+        if (visit->waiting)
+            answer(visit, text ? "200 OK" : "503 Service Unavailable", text ?: "out of memory\n",
+                   visit->head_only);
+        visit->waiting = false;
+    }
+    free(text);
+    event_base_update_cache_time(exporter->node->events);
+    event_add(exporter->pause, &(struct timeval){.tv_usec = PAUSE_MS * 1000L});
+}
+
 static void serve(struct visit *visit, const char *line)
 {
-    struct node *node = visit->exporter->node;
     bool head = !strncmp(line, "HEAD ", 5);
     if (!head && strncmp(line, "GET ", 4) != 0) {
         answer(visit, "405 Method Not Allowed", "use GET /metrics\n", false);
@@ -82,11 +107,11 @@ static void serve(struct visit *visit, const char *line)
         answer(visit, "404 Not Found", "use GET /metrics\n", head);
         return;
     }
-    node_lock(node);
-    char *text = metrics_text(node, NULL);
-    node_unlock(node);
-    answer(visit, text ? "200 OK" : "503 Service Unavailable", text ? text : "out of memory\n", head);
-    free(text);
+    bufferevent_disable(visit->stream, EV_READ);
+    visit->waiting = true;
+    visit->head_only = head;
+    if (!evtimer_pending(visit->exporter->pause, NULL))
+        answer_waiting(-1, 0, visit->exporter);
 }
 
 static void read_request(struct bufferevent *stream, void *visit)
@@ -117,7 +142,7 @@ static void accept_visit(struct evconnlistener *listener, evutil_socket_t fd, st
     struct event_base *events = exporter->node->events;
     struct visit *visit = find_place(exporter);
     *visit = (struct visit){exporter, bufferevent_socket_new(events, fd, BEV_OPT_CLOSE_ON_FREE),
-                            evtimer_new(events, after_deadline, visit)};
+                            .deadline = evtimer_new(events, after_deadline, visit)};
     if (!visit->stream)
         evutil_closesocket(fd);
     if (!visit->stream || !visit->deadline) {
@@ -172,6 +197,10 @@ int exporter_open(struct node *node, const char *address, struct exporter **open
         return failure_set(failure, CAUSE_NO_MEMORY, "out of memory");
     }
     exporter->node = node;
+    if (!(exporter->pause = evtimer_new(node->events, answer_waiting, exporter))) {
+        exporter_close(exporter);
+        return failure_set(failure, CAUSE_NO_MEMORY, "out of memory");
+    }
     if (listen_on(exporter, address, failure) < 0) {
         exporter_close(exporter);
         return -EINVAL;
@@ -196,6 +225,8 @@ void exporter_close(struct exporter *exporter)
         end_visit(&exporter->visits[i]);
     stop_listening(exporter);
     event_free(exporter->resuming);
+    if (exporter->pause)
+        event_free(exporter->pause);
     free(exporter);
 }
 

@@ -17,6 +17,6 @@ void monitor_close(struct node *node)
     exporter_close(node->monitor->exporter);
     usage_close(node);
     visits_close(node);
-    free(node->monitor->recent);
+    recent_close(node);
     free(node->monitor);
 }

@@ -4,6 +4,7 @@
 
 #include <jansson.h>
 
+#include "daemon/monitor/rows.h"
 #include "daemon/node.h"
 
 struct client;
@@ -13,6 +14,7 @@ struct tenant;
 
 struct monitor {
     struct job *jobs;
+    struct rows job_rows;
     struct visit *visitors;
     struct recent *recent;
     struct exporter *exporter; /* NULL unless it is configured */
@@ -34,6 +36,7 @@ void usage_close(struct node *node);
 void recent_note(const struct client *client, const struct ring_request *request,
                  const struct ring_result *result, uint32_t count, const char *peer);
 json_t *recent_report(struct node *node, const struct tenant *viewer);
+void recent_close(struct node *node);
 
 /* metrics.c: Prometheus' text format, to be freed, or NULL. On the control thread; it drops the lock. */
 char *metrics_text(struct node *node, const struct tenant *viewer);

@@ -6,23 +6,24 @@
 #include "daemon/control/client.h"
 #include "daemon/control/json.h"
 #include "daemon/monitor/monitor.h"
+#include "daemon/monitor/rows.h"
 #include "daemon/peers/address.h"
 
 #define KEPT 256
 
 struct incident {
-    const struct listening *socket;
+    struct row row;
+    struct list in_time;
     uint64_t client, request, bytes, count;
     pid_t pid;
-    uid_t uid;
     unsigned op;
     struct ring_result result;
     char job[sizeof(((struct client *)0)->job)], peer[ADDRESS_MAX];
 };
 
 struct incidents {
-    uint64_t count;
-    struct incident at[KEPT];
+    struct rows rows;
+    struct list all; /* oldest first */
 };
 
 /* Apart, so that a flood of one kind does not push out the other. */
@@ -30,15 +31,52 @@ struct recent {
     struct incidents slow, failed;
 };
 
-/* A client that fails in the same way again and again takes one place. */
+static void forget(struct incidents *incidents, struct incident *incident)
+{
+    rows_remove(&incidents->rows, &incident->row);
+    list_remove(&incident->in_time);
+    free(incident);
+}
+
+/* A client that fails in the same way again and again takes one place. Returns NULL when out of memory. */
 static struct incident *place_for(struct incidents *incidents, const struct client *client, unsigned cause)
 {
-    struct incident *last = &incidents->at[(incidents->count + KEPT - 1) % KEPT];
-    if (cause && last->client == client->id && last->result.cause == cause)
+    struct incident *last = container_of(incidents->all.prev, struct incident, in_time);
+    if (cause && incidents->rows.count && last->client == client->id && last->result.cause == cause)
         return last;
-    struct incident *place = &incidents->at[incidents->count++ % KEPT];
-    place->count = 0;
+    if (incidents->rows.count == KEPT)
+        forget(incidents,
+               container_of(rows_giver(&incidents->rows, client)->rows.next, struct incident, row.in_owner));
+
+    struct incident *place = calloc(1, sizeof(*place));
+    if (!place || !rows_add(&incidents->rows, &place->row, client)) {
+        free(place);
+        return NULL;
+    }
+    list_append(&incidents->all, &place->in_time);
     return place;
+}
+
+static struct recent *recent_new(void)
+{
+    struct recent *recent = calloc(1, sizeof(*recent));
+    if (recent) {
+        list_init(&recent->slow.all);
+        list_init(&recent->failed.all);
+    }
+    return recent;
+}
+
+void recent_close(struct node *node)
+{
+    struct recent *recent = node->monitor->recent;
+    if (!recent)
+        return;
+    list_for_each (struct incident, incident, &recent->slow.all, in_time)
+        forget(&recent->slow, incident);
+    list_for_each (struct incident, incident, &recent->failed.all, in_time)
+        forget(&recent->failed, incident);
+    free(recent);
 }
 
 void recent_note(const struct client *client, const struct ring_request *request,
@@ -48,13 +86,15 @@ void recent_note(const struct client *client, const struct ring_request *request
     /* A watch is meant to wait, and a cancel was asked for. */
     if (result->cause == CAUSE_CANCELLED || (!result->cause && request->op == RING_WATCH))
         return;
-    if (!monitor->recent && !(monitor->recent = calloc(1, sizeof(*monitor->recent))))
+    if (!monitor->recent && !(monitor->recent = recent_new()))
         return;
     struct incident *incident =
         place_for(result->cause ? &monitor->recent->failed : &monitor->recent->slow, client, result->cause);
-    *incident = (struct incident){client->arrived_on,      client->id,  request->id, request->size,
-                                  incident->count + count, client->pid, client->uid, request->op,
-                                  .result = *result};
+    if (!incident)
+        return;
+    *incident = (struct incident){incident->row, incident->in_time, client->id,
+                                  request->id,   request->size,     incident->count + count,
+                                  client->pid,   request->op,       .result = *result};
     memcpy(incident->job, client->job, sizeof(incident->job));
     memccpy(incident->peer, peer ? peer : "", '\0', sizeof(incident->peer) - 1);
 
@@ -89,11 +129,9 @@ static json_t *describe(const struct node *node, const struct incident *incident
 static json_t *list(const struct node *node, const struct incidents *incidents, const struct tenant *viewer)
 {
     json_t *rows = json_array();
-    for (uint64_t i = incidents->count - MIN(incidents->count, KEPT); i < incidents->count; i++) {
-        const struct incident *incident = &incidents->at[i % KEPT];
-        if (!viewer || tenant_may_see_user(viewer, incident->socket, incident->uid))
+    list_for_each (struct incident, incident, &incidents->all, in_time)
+        if (!viewer || tenant_may_see_user(viewer, incident->row.owner->socket, incident->row.owner->uid))
             json_array_append_new(rows, describe(node, incident));
-    }
     return rows;
 }
 

@@ -14,6 +14,7 @@
 #include "proto/peer.pb-c.h"
 #include "proto/wire.h"
 #include "tests/fuzz/fuzz.h"
+#include "tests/support/bodies.h"
 
 #define REGION_BYTES (40 * KIB) /* more than what is copied at once, or through a buffer */
 #define BOUNDS_OFFSET KIB
@@ -131,19 +132,8 @@ void far_send_frame(struct far_side *peer, unsigned priority, const void *frame,
 bool far_attend(struct far_side *peer);
 void far_disconnect(struct far_side *peer);
 
-/* The body of a message. */
-#define CALL(kind, member, ...)                                                                              \
-    (&(Ctl__Call){PROTOBUF_C_MESSAGE_INIT(&ctl__call__descriptor),                                           \
-                  1,                                                                                         \
-                  CTL__CALL__BODY_##kind,                                                                    \
-                  {.member = __VA_ARGS__}})
 #define PEER_MESSAGE(kind, member, ...)                                                                      \
-    (&(Peer__Message){PROTOBUF_C_MESSAGE_INIT(&peer__message__descriptor),                                   \
-                      PEER__MESSAGE__BODY_##kind,                                                            \
-                      {.member = __VA_ARGS__}})
-/* NULL texts are packed as empty ones. */
-#define BODY(type, name, ...) (&(type){PROTOBUF_C_MESSAGE_INIT(&name##__descriptor), __VA_ARGS__})
-#define BYTES_OF(value) ((ProtobufCBinaryData){sizeof(value), (uint8_t *)&(value)})
+    BODY(Peer__Message, peer__message, PEER__MESSAGE__BODY_##kind, .member = __VA_ARGS__)
 
 /* The secrets of the subject's grant of PLAIN, and of the peer's of FAR_PLAIN and FAR_STAGED. Those of the
  * bystander's are its handles. */

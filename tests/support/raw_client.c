@@ -8,26 +8,7 @@
 #include "proto/shm.h"
 #include "tests/support/check.h"
 #include "tests/support/cleanup.h"
-
-struct mapping {
-    void *address;
-    size_t size;
-};
-
-static void unmap(void *object)
-{
-    struct mapping *mapping = object;
-    munmap(mapping->address, mapping->size);
-}
-
-static void *map(int fd, size_t size)
-{
-    struct mapping *mapping = scoped_alloc(sizeof(*mapping));
-    *mapping = (struct mapping){shm_map(fd, 0, size), size};
-    require(mapping->address);
-    cleanup_add(unmap, mapping);
-    return mapping->address;
-}
+#include "tests/support/raw_calls.h"
 
 static void disconnect(void *object)
 {
@@ -49,7 +30,7 @@ struct raw_client *raw_connect(const struct daemon *daemon)
     raw->doorbell = -1;
     raw->arena = must(shm_create("arena", MIB));
     raw->rings_fd = must(shm_create("rings", sizeof(struct rings)));
-    raw->rings = map(raw->rings_fd, sizeof(struct rings));
+    raw->rings = scoped_map(raw->rings_fd, 0, sizeof(struct rings));
     return cleanup_add(disconnect, raw);
 }
 
@@ -98,19 +79,9 @@ struct raw_client *raw_open(const struct daemon *daemon)
 
 uint8_t *raw_alloc(struct raw_client *raw, uint32_t handle, size_t size)
 {
-    Ctl__RegionSpec spec = CTL__REGION_SPEC__INIT, *specs = &spec;
-    spec.handle = handle;
-    spec.size = size;
-    spec.shared = true;
-    Ctl__Register add = CTL__REGISTER__INIT;
-    add.n_regions = 1;
-    add.regions = &specs;
-    Ctl__Call call = CTL__CALL__INIT;
-    call.body_case = CTL__CALL__BODY_ADD;
-    call.add = &add;
     int fd = must(shm_create("region", size));
-    uint8_t *address = map(fd, size);
-    must(raw_call(raw, &call, &fd, 1)->status);
+    uint8_t *address = scoped_map(fd, 0, size);
+    must(raw_register(raw, REGION_SPEC(handle, size, .shared = true), &fd, 1)->status);
     close(fd);
     return address;
 }

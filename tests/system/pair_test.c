@@ -337,7 +337,7 @@ static int try_endpoint(gpurdma_client *client)
 
 static void quotas_count_endpoints_and_pairs(void)
 {
-    struct couple couple = tenant_couple("max-pinned-bytes = 768 KiB\nmax-descriptors = 7");
+    struct couple couple = tenant_couple("max-pinned-bytes = 768 KiB\nmax-descriptors = 9");
     static const uint64_t word = 1;
     parties_greet(&couple.near, &couple.far);
     struct party second = party_beside(&couple.near, 0), outsider = party_beside(&couple.far, 0);

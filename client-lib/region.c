@@ -37,6 +37,7 @@ gpurdma_region *region_new(gpurdma_client *client)
     region->client = client;
     region->fd = -1;
     list_init(&region->grants);
+    list_init(&region->uses);
     return region;
 }
 

@@ -27,6 +27,7 @@ int node_open(struct node *node, struct failure *failure)
     list_init(&node->clients);
     list_init(&node->links);
     list_init(&node->transfers);
+    index_init(&node->index);
     workers_open(node);
     node->started = node->now;
     if (!(node->events = event_base_new()) || !(node->pool = calloc(1, sizeof(*node->pool)))) {

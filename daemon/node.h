@@ -11,6 +11,7 @@
 
 #include "daemon/base/tasks.h"
 #include "daemon/config/options.h"
+#include "daemon/engine/index.h"
 #include "daemon/engine/loop.h"
 #include "daemon/names/names.h"
 #include "proto/token.h"
@@ -78,6 +79,8 @@ struct node {
     struct agent *agent;
     struct planner *planner;
     struct files *files;
+
+    struct transfer_index index;
 };
 
 /* On the control thread. Opening takes the options, and starts no thread. Closing is without the lock. */

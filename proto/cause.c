@@ -33,9 +33,8 @@ static const struct {
     [CAUSE_NO_PATH] = {EOPNOTSUPP,
                        "no path between these regions meets the request; allow more channels, and "
                        "see gpurdma_query and 'gpurdmactl peers' for those that exist"},
-    [CAUSE_QUOTA] = {EDQUOT,
-                     "a limit on regions, tokens, leases, layouts or clients is reached; release some, or "
-                     "for shared regions and files raise the daemon's LimitNOFILE= and vm.max_map_count"},
+    [CAUSE_QUOTA] = {EDQUOT, "a limit on files, layouts, peers or an endpoint's unreceived messages is "
+                             "reached; release or receive some, and see the manual's page on limits"},
     [CAUSE_REVOKED] = {EKEYREVOKED,
                        "the owner revoked the token or released the region; ask for a new token"},
     [CAUSE_UNKNOWN_GRANT] = {EKEYREVOKED,

@@ -131,7 +131,7 @@ static void check_for_stall(struct timer *timer)
     struct node *node = flow->client->node;
     if (node->now - flow->progress_at >= flow->stall_limit) {
         bool gave_back = false;
-        list_for_each (struct transfer, transfer, &node->transfers, in_node)
+        list_for_each (struct transfer, transfer, &flow->client->transfers, in_client)
             if (transfer->flow == flow)
                 gave_back |= chunks_give_back_staging(transfer);
         if (gave_back)

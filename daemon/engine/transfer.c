@@ -28,6 +28,7 @@ static void finish(struct transfer *transfer)
     waiter_cancel(&transfer->waiter);
     leave_flow(transfer);
     list_remove(&transfer->in_node);
+    index_remove(transfer);
     task_cancel(&transfer->aborting);
     if (transfer->spread)
         spread_leave(transfer);
@@ -40,12 +41,20 @@ static void finish(struct transfer *transfer)
     client_unref(client);
 }
 
+/* It waits for nothing but to be aborted or interrupted, so it need not look at every change. */
+static bool is_standing_watch(const struct transfer *transfer)
+{
+    const struct grant *grant = side_grant(&transfer->src);
+    return transfer->request.op == RING_WATCH && grant && grant->members;
+}
+
 static void begin(struct transfer *transfer)
 {
     struct node *node = transfer->client->node;
     enum cause cause = transfer_admit(transfer);
     if (cause == CAUSE_RETRY) {
-        engine_wait(node, &transfer->waiter);
+        if (!is_standing_watch(transfer))
+            engine_wait(node, &transfer->waiter);
     } else if (cause) {
         transfer_abort(transfer, cause);
     } else if (transfer->request.op == RING_CLOSE_LEASE) {
@@ -223,6 +232,7 @@ void transfer_begin(struct transfer *transfer, enum cause refusal)
 {
     struct node *node = transfer->client->node;
     uint64_t deadline = transfer->request.op == RING_CLOSE_LEASE ? 0 : transfer->request.deadline;
+    index_add(&node->index, transfer);
     if (refusal || (deadline && deadline <= node->now)) {
         transfer_abort(transfer, refusal ? refusal : CAUSE_DEADLINE);
         return;
@@ -263,17 +273,42 @@ static bool matches(const struct transfer *transfer, const struct transfer_match
 }
 
 /* Ending a transfer frees no other, which these walks rely on: flows issue only at the end of a turn. */
-void transfers_abort(struct node *node, const struct transfer_match *match, enum cause cause)
+static void abort_among(struct list *list, size_t offset, const struct transfer_match *match,
+                        enum cause cause)
 {
-    list_for_each (struct transfer, transfer, &node->transfers, in_node)
+    for (struct list *at = list->next, *next; at != list; at = next) {
+        struct transfer *transfer = (struct transfer *)((char *)at - offset);
+        next = at->next;
         if (matches(transfer, match))
             transfer_abort(transfer, cause);
+    }
+}
+
+void transfers_abort(struct node *node, const struct transfer_match *match, enum cause cause)
+{
+    struct transfer_index *index = &node->index;
+    bool attached = match->handle && !match->handle->own;
+    if (match->lease) {
+        abort_among(index_of_lease(index, match->lease), offsetof(struct transfer, by_lease), match, cause);
+    } else if (match->grant || attached) {
+        struct list *bucket = index_of_grant(index, attached ? &match->handle->grant_id : &match->grant->id);
+        abort_among(bucket, offsetof(struct transfer, by_grant), match, cause);
+        abort_among(&index->wide, offsetof(struct transfer, by_grant), match, cause);
+    } else if (match->client) {
+        abort_among(&match->client->transfers, offsetof(struct transfer, in_client), match, cause);
+    } else {
+        abort_among(&node->transfers, offsetof(struct transfer, in_node), match, cause);
+    }
 }
 
 void transfers_interrupt(struct link *link)
 {
     list_for_each (struct transfer, transfer, &link->node->transfers, in_node) {
-        if (transfer->flow && !transfer->cause && matches(transfer, &(struct transfer_match){.link = link})) {
+        if (transfer->cause || !matches(transfer, &(struct transfer_match){.link = link}))
+            continue;
+        if (transfer->request.op == RING_WATCH) {
+            engine_wait(link->node, &transfer->waiter);
+        } else if (transfer->flow) {
             transfer->interrupted = true;
             transfer_advance(transfer);
         }

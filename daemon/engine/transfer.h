@@ -30,7 +30,8 @@ struct transfer {
     struct client *client;
     struct errand *parent; /* or NULL */
     struct list in_node, in_flow, chunks;
-    struct ring_request request; /* for a batch, the first one's, with the size of them all */
+    struct list in_client, by_grant, by_lease; /* see index.h */
+    struct ring_request request;               /* for a batch, the first one's, with the size of them all */
     struct batch *batch;
     struct side src, dst, word;
 

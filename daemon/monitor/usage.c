@@ -21,6 +21,7 @@ struct job {
         uint64_t uid;
         char label[sizeof(((struct client *)0)->job)];
     } key;
+    struct row row;
     struct totals retired, now;
     bool busy; /* it had clients at the latest report */
     UT_hash_handle hh;
@@ -33,16 +34,27 @@ static void add_client(struct totals *totals, const struct client *client)
     totals->bytes += client->bytes;
 }
 
-static bool forget_an_idle_job(struct monitor *monitor)
+static void forget(struct monitor *monitor, struct job *job)
 {
-    for (struct job *job = monitor->jobs; job; job = job->hh.next) {
+    HASH_DEL(monitor->jobs, job); // NOLINT(clang-analyzer-*): it cannot follow uthash
+    rows_remove(&monitor->job_rows, &job->row);
+    free(job);
+}
+
+/* A job with clients gives way only to another tenant's. */
+static bool make_room(struct monitor *monitor, const struct client *client)
+{
+    struct row_owner *giver = rows_giver(&monitor->job_rows, client);
+    list_for_each (struct job, job, &giver->rows, row.in_owner) {
         if (!job->busy) {
-            HASH_DEL(monitor->jobs, job);
-            free(job);
+            forget(monitor, job);
             return true;
         }
     }
-    return false;
+    if (giver == rows_of(&monitor->job_rows, client))
+        return false;
+    forget(monitor, container_of(giver->rows.prev, struct job, row.in_owner));
+    return true;
 }
 
 /* Returns NULL if there is none and, with add, no room either. */
@@ -54,13 +66,15 @@ static struct job *job_of(const struct client *client, bool add)
     struct job *job;
     // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the key has no padding
     HASH_FIND(hh, monitor->jobs, &key, sizeof(key), job);
-    if (job || !add || (HASH_COUNT(monitor->jobs) >= ROWS_MAX && !forget_an_idle_job(monitor)) ||
+    if (job || !add || (HASH_COUNT(monitor->jobs) >= ROWS_MAX && !make_room(monitor, client)) ||
         !(job = calloc(1, sizeof(*job))))
         return job;
     job->key = key;
     HASH_ADD(hh, monitor->jobs, key, sizeof(key), job);
-    if (job->hh.tbl)
+    if (job->hh.tbl && rows_add(&monitor->job_rows, &job->row, client))
         return job;
+    if (job->hh.tbl)
+        HASH_DEL(monitor->jobs, job);
     free(job);
     return NULL;
 }
@@ -74,12 +88,8 @@ void usage_retire(const struct client *client)
 
 void usage_close(struct node *node)
 {
-    struct job *job = node->monitor->jobs;
-    HASH_CLEAR(hh, node->monitor->jobs);
-    for (struct job *next; job; job = next) {
-        next = job->hh.next;
-        free(job);
-    }
+    while (node->monitor->jobs)
+        forget(node->monitor, node->monitor->jobs);
 }
 
 /* Known jobs are marked first, so that a new one takes the place of none that has clients. */
@@ -94,13 +104,13 @@ static void sum_jobs(struct node *node)
         if (job)
             job->busy = true;
     }
-    bool room = true;
+    const struct tenant *full = NULL;
     list_for_each (struct client, client, &node->clients, in_node) {
         if (!client->intake.rings)
             continue;
-        struct job *job = job_of(client, room);
+        struct job *job = job_of(client, client->tenant != full);
         if (!job) {
-            room = false;
+            full = client->tenant;
             continue;
         }
         job->busy = true;

@@ -1,6 +1,8 @@
 /* A mirror's life, and what it reads from its library. Every word is read once and checked. */
 #include "daemon/pairs/mirror.h"
 
+#include <unistd.h>
+
 #include "daemon/control/client.h"
 #include "proto/shm.h"
 
@@ -121,13 +123,8 @@ static struct mirror *adopt(struct port *port, uint32_t slot)
     return mirror;
 }
 
-void mirror_attend(void *owner, uint32_t slot)
+static void attend(struct mirror *mirror)
 {
-    struct port *port = owner;
-    struct mirror *mirror;
-    HASH_FIND(in_slots, port->by_slot, &slot, sizeof(slot), mirror);
-    if (!mirror && !(mirror = adopt(port, slot)))
-        return;
     const struct pair_words *words = mirror->words;
     uint32_t closed = shared_load(&words->mirror.closed);
     uint64_t urged = shared_load(&words->mirror.urged);
@@ -145,4 +142,37 @@ void mirror_attend(void *owner, uint32_t slot)
     mirror->written = written;
     mirror->urged = MIN(urged, written);
     trunk_schedule(mirror);
+}
+
+void mirror_attend(void *owner, uint32_t slot)
+{
+    struct port *port = owner;
+    struct mirror *mirror;
+    HASH_FIND(in_slots, port->by_slot, &slot, sizeof(slot), mirror);
+    if (likely(mirror)) {
+        attend(mirror);
+    } else {
+        port->fresh[slot / 64] |= 1ULL << slot % 64;
+        port->has_fresh = true;
+    }
+}
+
+/* Reading a hole would fill it, at the daemon's expense. */
+void mirrors_adopt(struct port *port)
+{
+    if (likely(!port->has_fresh))
+        return;
+    port->has_fresh = false;
+    off_t data = 0;
+    for (uint32_t word = 0; word < ARRAY_SIZE(port->fresh); word++) {
+        for (uint64_t *bits = &port->fresh[word]; *bits; *bits &= *bits - 1) {
+            uint32_t slot = word * 64 + (uint32_t)__builtin_ctzll(*bits);
+            off_t start = (off_t)slot_offset(slot);
+            if (data >= 0 && data < start)
+                data = lseek(port->memory, start, SEEK_DATA);
+            struct mirror *mirror = data == start ? adopt(port, slot) : NULL;
+            if (mirror)
+                attend(mirror);
+        }
+    }
 }

@@ -11,6 +11,7 @@
 #include "proto/pair_wire.h"
 
 #define CLOSED_PORTS_KEPT 1024U
+#define PORT_DESCRIPTORS 2
 #define MIRROR_BYTES (2 * PAIR_RING_BYTES) /* against a tenant's quota */
 
 struct pairs {
@@ -30,13 +31,16 @@ struct port {
     struct client *client; /* NULL once it is closed, and lingers for its mirrors */
     struct endpoint_address address;
     UT_hash_handle hh;
-    struct list in_pairs;
+    struct list in_pairs, in_client;
     struct port_words *words; /* the client can change all of it at any time */
+    int memory;
     struct watch line;
     struct poller poller;
     struct timer linger;
     struct mirror *by_address, *by_slot;
     unsigned knocks;
+    bool has_fresh;
+    uint64_t fresh[PORT_SLOTS / 64]; /* slots that were attended to, and have no mirror */
 };
 
 struct mirror {
@@ -94,6 +98,8 @@ void pass_refusal(struct port *refuser, const struct note *refusal);
 /* mirror.c */
 /* Acts on what the library has changed in a slot. */
 void mirror_attend(void *owner, uint32_t slot);
+/* After that, for the slots in which it has begun a pair. */
+void mirrors_adopt(struct port *port);
 /* Frees it, and tells its library. */
 void mirror_end(struct mirror *mirror, enum cause cause);
 /* The same, and tells the peer. */

@@ -102,6 +102,7 @@ static void attend_all_slots(struct port *port)
     uint32_t used = MIN(shared_load(&port->words->slots_used), PORT_SLOTS);
     for (uint32_t slot = 0; slot < used; slot++)
         mirror_attend(port, slot);
+    mirrors_adopt(port);
 }
 
 static void close_port(struct port *port)
@@ -113,9 +114,11 @@ static void close_port(struct port *port)
         attend_all_slots(port);
     port->client->mirror_count -= HASH_CNT(in_slots, port->by_slot);
     tenant_refund(tenant, QUOTA_PINNED_BYTES, HASH_CNT(in_slots, port->by_slot) * MIRROR_BYTES);
-    tenant_refund(tenant, QUOTA_DESCRIPTORS, 1);
+    tenant_refund(tenant, QUOTA_DESCRIPTORS, PORT_DESCRIPTORS);
     port->client->port_count--;
     port->client = NULL;
+    list_remove(&port->in_client);
+    close(port->memory);
     poller_deactivate(&port->poller);
     engine_unwatch(node, &port->line);
     shutdown(port->line.fd, SHUT_RDWR);
@@ -140,9 +143,8 @@ static void close_port(struct port *port)
 
 void pairs_close_client(struct client *client)
 {
-    list_for_each (struct port, port, &client->node->pairs->ports, in_pairs)
-        if (port->client == client)
-            close_port(port);
+    list_for_each (struct port, port, &client->ports, in_client)
+        close_port(port);
 }
 
 static bool poll_port(struct poller *poller)
@@ -151,6 +153,7 @@ static bool poll_port(struct poller *poller)
     if (!slot_set_any(&port->words->work))
         return false;
     slot_set_take(&port->words->work, mirror_attend, port);
+    mirrors_adopt(port);
     return true;
 }
 
@@ -210,7 +213,7 @@ static int check_call(const struct call *call, struct failure *failure)
                            CLIENT_PORTS_MAX, PORTS_MAX);
     *failure = pairs->no_address;
     return failure->cause ? cause_status(failure->cause)
-                          : tenant_afford(call->client->tenant, QUOTA_DESCRIPTORS, 1, failure);
+                          : tenant_afford(call->client->tenant, QUOTA_DESCRIPTORS, PORT_DESCRIPTORS, failure);
 }
 
 static int choose_address(const struct call *call, struct endpoint_address *address, struct failure *failure)
@@ -244,6 +247,7 @@ static struct port *make_port(const struct call *call, const struct endpoint_add
         free(port);
         return NULL;
     }
+    port->memory = message_take_fd(call->message, 0);
     message_take_fd(call->message, 1);
     madvise(port->words, PORT_BYTES, MADV_NOHUGEPAGE);
     madvise(port->words, PORT_BYTES, MADV_DONTDUMP);
@@ -251,8 +255,9 @@ static struct port *make_port(const struct call *call, const struct endpoint_add
     HASH_ADD(hh, node->pairs->by_id, address.endpoint, sizeof(address->endpoint), port);
     list_append(&node->pairs->ports, &port->in_pairs);
     node->pairs->port_count++;
+    list_append(&call->client->ports, &port->in_client);
     call->client->port_count++;
-    tenant_charge(call->client->tenant, QUOTA_DESCRIPTORS, 1);
+    tenant_charge(call->client->tenant, QUOTA_DESCRIPTORS, PORT_DESCRIPTORS);
     return port;
 }
 

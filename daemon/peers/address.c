@@ -35,8 +35,9 @@ int address_parse(const char *text, struct address *address)
         text++;
         length -= 2;
     }
+    bool is_ipv6 = bracketed && memchr(text, ':', length);
     if (length >= ADDRESS_HOST_MAX ||
-        strspn(text, bracketed ? NAME_CHARACTERS ":%" : NAME_CHARACTERS) != length)
+        strspn(text, is_ipv6 ? NAME_CHARACTERS ":%" : NAME_CHARACTERS) != length)
         return -EINVAL;
     *address = (struct address){.port = port};
     memcpy(address->host, text, length);

@@ -33,6 +33,7 @@ static const struct {
     {"service", &service_rows},
     {"messages", &large_message_rows},
     {"service", &rail_rows},
+    {"service", &scaling_rows},
     // clang-format on
 };
 

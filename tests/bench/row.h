@@ -7,7 +7,16 @@
 #define PEER_SETTINGS_MAX 2
 #define NOTE_MAX 160
 
-enum unit { MIB_PER_SECOND, MILLION_PER_SECOND, MICROSECONDS, NANOSECONDS, PERCENT, WRITES, MEBIBYTES };
+enum unit {
+    MIB_PER_SECOND,
+    MILLION_PER_SECOND,
+    MICROSECONDS,
+    NANOSECONDS,
+    PERCENT,
+    WRITES,
+    MEBIBYTES,
+    PLAIN_BYTES
+};
 enum place { ON_HOST, IN_GUEST, ON_GPU };
 
 /* One series of measurements. What prepare makes lasts until its end. */
@@ -47,7 +56,7 @@ extern const struct rows small_message_rows;
 extern const struct rows copy_rows, idle_rows, verbs_rows, gpu_rows, gpu_layout_rows, layout_rows,
     priority_rows, file_rows, choice_rows;
 extern const struct rows kernel_rows;
-extern const struct rows service_rows, rail_rows;
+extern const struct rows service_rows, rail_rows, scaling_rows;
 extern const struct rows collective_rows;
 extern const struct rows large_message_rows;
 

@@ -17,7 +17,7 @@ static const struct {
     [MIB_PER_SECOND] = {"MiB/s", 0, false}, [MILLION_PER_SECOND] = {"M/s", 3, false},
     [MICROSECONDS] = {"us", 1, true},       [PERCENT] = {"%", 2, true},
     [WRITES] = {"writes", 3, true},         [NANOSECONDS] = {"ns", 0, true},
-    [MEBIBYTES] = {"MiB", 1, true},
+    [MEBIBYTES] = {"MiB", 1, true},         [PLAIN_BYTES] = {"B", 0, true},
 };
 
 /* NAN where there is no figure. */

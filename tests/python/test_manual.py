@@ -216,6 +216,12 @@ def test_names_and_commands_in_the_prose_exist():
     assert not mistakes
 
 
+def test_the_table_of_paths_names_tests_that_exist():
+    programs = {"vm_" * (path.parent.name == "vm") + path.stem for path in ROOT.glob("tests/*/*_test.c")}
+    named = set(re.findall(r"`(\w+_test)`", manual.prose_of("docs/hardware.md")))
+    assert named - programs == {"python_test"}
+
+
 def test_the_checks_find_mistakes(own_network):
     wrong = "sudo -u x gpurdmad --port 1 && gpurdmactl stats; A=1 build/bin/gpurdmactl cp --dot\nmake dep scripts/none"
     assert mistakes_in(wrong) == ["--port", "stats", "--dot", "scripts/none", "dep"]

@@ -72,10 +72,11 @@ static inline void finish(struct requests *requests, uint32_t index)
         }
     }
     uint16_t head = (uint16_t)(RING_SLOTS + slot->queue);
+    uint16_t last = requests->slots[head].prev;
     slot->state = SLOT_DONE;
     slot->next = head;
-    slot->prev = requests->slots[head].prev;
-    requests->slots[slot->prev].next = (uint16_t)index;
+    slot->prev = last;
+    requests->slots[last].next = (uint16_t)index;
     requests->slots[head].prev = (uint16_t)index;
 }
 
@@ -86,9 +87,10 @@ void requests_reap(struct requests *requests)
     uint32_t completed = __atomic_load_n(&rings->completed, __ATOMIC_SEQ_CST);
     daemon_order_acquire();
     for (uint32_t next = requests->reaped; next != completed; next++) {
-        uint32_t soon = ring_slot(
-            rings->completions[(next + MIN(completed - next - 1, PREFETCHED_COMPLETIONS)) % RING_SLOTS]);
-        __builtin_prefetch(&requests->slots[soon], 1);
+        if (completed - next > PREFETCHED_COMPLETIONS) {
+            uint64_t soon = rings->completions[(next + PREFETCHED_COMPLETIONS) % RING_SLOTS];
+            __builtin_prefetch(&requests->slots[ring_slot(soon)], 1);
+        }
         uint64_t id = rings->completions[next % RING_SLOTS];
         const struct slot *slot = &requests->slots[ring_slot(id)];
         if (likely(slot->id == id && slot->state == SLOT_RUNNING))

@@ -148,12 +148,18 @@ static inline void requests_free_slot(struct requests *requests, uint32_t index)
     requests->free_slots[requests->free_count++] = (uint16_t)index;
 }
 
+/* An atomic's previous value goes to the caller as the request is retired. */
+static inline void slot_give_previous(const struct slot *slot, const struct ring_result *result)
+{
+    if (unlikely(slot->flags & SLOT_PREVIOUS) && result->status == 0)
+        *slot->previous = result->value;
+}
+
 /* Retires a finished request. Its ring entries stay valid until the lock is released. */
 static inline void requests_retire(struct requests *requests, uint32_t index)
 {
     struct slot *slot = &requests->slots[index];
-    if (unlikely(slot->flags & SLOT_PREVIOUS) && requests->rings->results[index].status == 0)
-        *slot->previous = requests->rings->results[index].value;
+    slot_give_previous(slot, &requests->rings->results[index]);
     requests->slots[slot->prev].next = slot->next;
     requests->slots[slot->next].prev = slot->prev;
     requests_free_slot(requests, index);

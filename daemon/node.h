@@ -78,6 +78,7 @@ struct node {
     struct nics *nics;
     struct agent *agent;
     struct planner *planner;
+    unsigned loans; /* of files' pages to TCP */
     struct files *files;
 
     struct transfer_index index;

@@ -21,9 +21,15 @@ void chunk_drop_window(struct chunk *chunk)
         lane_drop_window(chunk->op.lane, &chunk->op.window);
 }
 
-static void release_staging(struct chunk *chunk)
+static void release_source(struct chunk *chunk)
 {
     claim_release(&chunk->src_slot);
+    loan_end(chunk_node(chunk), &chunk->op.loan);
+}
+
+static void release_staging(struct chunk *chunk)
+{
+    release_source(chunk);
     claim_release(&chunk->dst_slot);
     chunk_drop_window(chunk);
 }
@@ -102,7 +108,7 @@ static void note_success(struct chunk *chunk)
         transfer->unknown |= chunk->op.may_land;
     } else if (*chunk->step == STEP_MOVE) {
         chunk_leave_queue(chunk, true);
-        claim_release(&chunk->src_slot);
+        release_source(chunk);
         if (transfer->src.region->remote)
             chunk_drop_window(chunk);
     }

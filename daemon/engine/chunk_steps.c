@@ -52,6 +52,24 @@ static void run_op(struct chunk *chunk, const struct channel *channel, enum op_k
         channel->start(chunk_node(chunk), &chunk->op);
 }
 
+/* A socket holds on to lent pages, so only a requester's own file lends them. */
+static bool may_send_loan(const struct chunk *chunk)
+{
+    const struct transfer *transfer = chunk->transfer;
+    return transfer->plan.before == &file_channel && transfer->plan.middle == &tcp_channel &&
+           transfer_has_own_source(transfer) && !chunk->lane->encrypted;
+}
+
+static void fill(struct chunk *chunk)
+{
+    struct transfer *transfer = chunk->transfer;
+    chunk->op.dst = claim_place(&chunk->src_slot);
+    chunk->op.streaming = false;
+    if (may_send_loan(chunk))
+        loan_allow(chunk_node(chunk), &chunk->op.loan);
+    run_op(chunk, transfer->plan.before, OP_COPY, reach_region(chunk, &transfer->src));
+}
+
 static void move(struct chunk *chunk)
 {
     struct transfer *transfer = chunk->transfer;
@@ -59,6 +77,8 @@ static void move(struct chunk *chunk)
     enum cause cause = reach_side(chunk, &transfer->src, plan->before);
     if (!cause)
         cause = reach_side(chunk, &transfer->dst, plan->after);
+    if (!cause && chunk->op.loan.bytes && !may_send_loan(chunk))
+        cause = CAUSE_RETRY; /* the lane has another connection by now */
     chunk->op.own_source = !plan->before && transfer_has_own_source(transfer);
     chunk->op.streaming &= !plan->after;
     chunk->op.pack_src &= !plan->before;
@@ -129,9 +149,7 @@ void chunk_take_step(struct chunk *chunk)
         claim_take(&chunk->dst_slot, staging_for(transfer->dst.region), STAGING_DESTINATION, op);
         break;
     case STEP_FILL:
-        op->dst = claim_place(&chunk->src_slot);
-        op->streaming = false;
-        run_op(chunk, plan->before, OP_COPY, reach_region(chunk, &transfer->src));
+        fill(chunk);
         break;
     case STEP_EMPTY:
         op->src = claim_place(&chunk->dst_slot);

@@ -10,85 +10,23 @@
 
 #include "daemon/control/client.h"
 #include "daemon/device/device.h"
+#include "daemon/engine/batch.h"
 #include "daemon/engine/spread.h"
 #include "daemon/monitor/monitor.h"
 #include "proto/shm.h"
 
 #define TAKEN_EACH_TURN BATCH_MAX
 #define LAYOUT_BYTES_EACH_TURN (32 * MIB) /* enough to keep most fan-outs together */
-#define PREFETCHED_REQUESTS 12U
 #define COURTESIES 8U
-#define BATCH_PIECE_MAX (32 * KIB)
-#define BATCH_BYTES_MAX MIB
 
-/* Requests that have been read and wait for neighbours to join them. */
+/* One turn's requests of one client. */
 struct gathering {
-    struct ring_request first;
-    struct batch *batch;
-    bool open;
-    struct spread *fan_out; /* that first has joined */
+    uint32_t end;               /* the count of submissions at which it stops */
+    struct ring_request latest; /* that was taken by itself, or first of a batch */
+    struct spread *fan_out;     /* that it has joined */
     unsigned fan_out_count;
     uint64_t layout_bytes; /* that the turn's requests have had read at once */
 };
-
-static bool is_small_copy(const struct ring_request *request)
-{
-    return request->op == RING_COPY && !(request->flags & ~RING_QUIET) && !request->src_layout_bytes &&
-           !request->dst_layout_bytes && request->size - 1 < BATCH_PIECE_MAX;
-}
-
-static bool are_neighbours(const struct ring_request *a, const struct ring_request *b)
-{
-    return a->dst == b->dst && a->src == b->src && a->flags == b->flags && a->priority == b->priority &&
-           a->queue == b->queue && a->src != a->dst;
-}
-
-static void batch_add(struct batch *batch, const struct ring_request *request, uint64_t end)
-{
-    uint32_t i = batch->count++;
-    batch->ids[i] = request->id;
-    batch->src->words[2 * i] = request->src_at;
-    batch->dst->words[2 * i] = request->dst_at;
-    batch->src->words[2 * i + 1] = batch->dst->words[2 * i + 1] = end;
-}
-
-static struct batch *batch_new(const struct ring_request *first, uint32_t capacity)
-{
-    size_t list_bytes = layout_bytes(LAYOUT_LIST, capacity);
-    struct batch *batch = malloc(sizeof(*batch) + capacity * sizeof(uint64_t) + 2 * list_bytes);
-    if (!batch)
-        return NULL;
-    uint8_t *lists = (uint8_t *)&batch->ids[capacity];
-    *batch = (struct batch){.capacity = capacity, .src = (void *)lists, .dst = (void *)(lists + list_bytes)};
-    batch_add(batch, first, first->size);
-    return batch;
-}
-
-/* left counts this request and those behind it in this turn. */
-static bool join(struct gathering *gathering, const struct ring_request *request, uint32_t left)
-{
-    struct ring_request *first = &gathering->first;
-    if (!gathering->open || !is_small_copy(request) || !are_neighbours(first, request) ||
-        first->size + request->size > BATCH_BYTES_MAX)
-        return false;
-    if (!gathering->batch && !(gathering->batch = batch_new(first, left + 1)))
-        return false;
-    first->size += request->size;
-    batch_add(gathering->batch, request, first->size);
-    return true;
-}
-
-static void submit_gathered(struct client *client, struct gathering *gathering)
-{
-    if (!gathering->open)
-        return;
-    struct batch *batch = gathering->batch;
-    if (batch)
-        *batch->src = *batch->dst = (struct layout){.kind = LAYOUT_LIST, .count = batch->count};
-    gathering->open = false;
-    gathering->batch = NULL;
-    transfer_submit(client, &gathering->first, batch, gathering->fan_out);
-}
 
 static bool share_source(const struct ring_request *a, const struct ring_request *b)
 {
@@ -104,7 +42,7 @@ static void choose_fan_out(struct client *client, struct gathering *gathering,
     if (!request->fan_out || request->op != RING_COPY || !request->size) {
         gathering->fan_out = NULL;
     } else if (gathering->fan_out && gathering->fan_out_count < RING_FAN_OUT_MAX &&
-               share_source(&gathering->first, request)) {
+               share_source(&gathering->latest, request)) {
         gathering->fan_out_count++;
     } else {
         gathering->fan_out = spread_new(client, 0);
@@ -125,15 +63,16 @@ static bool must_await_message(const struct client *client, const struct ring_re
     return (int32_t)(sent - client->intake.messages_read) > 0;
 }
 
-/* Returns false if the entry has to stay in the ring. */
-static bool take(struct client *client, struct gathering *gathering, uint64_t id, uint32_t left)
+/* Takes the next entry, and those that join it. Returns false if it has to stay in the ring. */
+static bool take(struct client *client, struct gathering *gathering)
 {
     struct intake *intake = &client->intake;
+    uint64_t id = intake_submission(intake->rings, intake->taken);
     uint32_t slot = ring_slot(id);
     if (unlikely(id & RING_CANCEL)) {
-        submit_gathered(client, gathering);
         if (intake->running[slot])
             transfer_cancel(intake->running[slot], id & ~RING_CANCEL);
+        intake->taken++;
         return true;
     }
     if (unlikely(intake->running[slot] || intake->running_count - intake->held >= RING_SLOTS)) {
@@ -145,10 +84,6 @@ static bool take(struct client *client, struct gathering *gathering, uint64_t id
     memcpy(&request, intake->rings->plain_lines[slot], RING_LINE_BYTES);
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
     request.id = id;
-    if (join(gathering, &request, left))
-        return true;
-
-    submit_gathered(client, gathering);
     ring_read_options(intake->rings, slot, &request);
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
     if ((intake->awaits_message = must_await_message(client, &request)))
@@ -159,10 +94,10 @@ static bool take(struct client *client, struct gathering *gathering, uint64_t id
         gathering->layout_bytes += (uint64_t)request.src_layout_bytes + request.dst_layout_bytes;
     }
     choose_fan_out(client, gathering, &request);
-    gathering->first = request;
-    gathering->open = true;
-    if (!is_small_copy(&request))
-        submit_gathered(client, gathering);
+    gathering->latest = request;
+    struct batch *batch = batch_gather(intake, &request, gathering->end - intake->taken);
+    intake->taken += batch ? batch->count : 1;
+    transfer_submit(client, &request, batch, gathering->fan_out);
     return true;
 }
 
@@ -176,14 +111,6 @@ bool intake_has_taken(const struct client *client, uint32_t submitted)
     return (int32_t)(client->intake.taken - submitted) >= 0;
 }
 
-static void prefetch_request(const struct intake *intake, uint32_t position)
-{
-    uint32_t slot = ring_slot(
-        __atomic_load_n(&intake->rings->submissions[position % RING_SUBMISSIONS], __ATOMIC_RELAXED));
-    __builtin_prefetch(intake->rings->plain_lines[slot]);
-    __builtin_prefetch(&intake->running[slot]);
-}
-
 static bool take_submissions(struct client *client)
 {
     struct intake *intake = &client->intake;
@@ -194,15 +121,9 @@ static bool take_submissions(struct client *client)
         client_expel(client, "its submission ring is corrupt");
         return false;
     }
-    struct gathering gathering = {0};
-    for (uint32_t left = MIN(waiting, TAKEN_EACH_TURN); left; left--, intake->taken++) {
-        if (left > PREFETCHED_REQUESTS)
-            prefetch_request(intake, intake->taken + PREFETCHED_REQUESTS);
-        uint64_t *entry = &intake->rings->submissions[intake->taken % RING_SUBMISSIONS];
-        if (!take(client, &gathering, __atomic_load_n(entry, __ATOMIC_RELAXED), left))
-            break;
-    }
-    submit_gathered(client, &gathering);
+    struct gathering gathering = {.end = intake->taken + MIN(waiting, TAKEN_EACH_TURN)};
+    while (intake->taken != gathering.end && take(client, &gathering))
+        continue;
     if (client->releases)
         engine_changed(client->node);
     return true;
@@ -301,9 +222,10 @@ static void announce(struct client *client, const struct ring_request *request, 
 static uint32_t mark_slots(struct intake *intake, const struct transfer *transfer, struct transfer *mark)
 {
     const struct batch *batch = transfer->batch;
-    intake->running[ring_slot(transfer->request.id)] = mark;
+    struct transfer **running = intake->running;
+    running[ring_slot(transfer->request.id)] = mark;
     for (uint32_t i = 0; batch && i < batch->count; i++)
-        intake->running[ring_slot(batch->ids[i])] = mark;
+        running[ring_slot(batch->ids[i])] = mark;
     return batch ? batch->count : 1;
 }
 

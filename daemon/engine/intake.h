@@ -48,15 +48,16 @@ void intake_activate(struct client *client);
 bool intake_has_taken(const struct client *client, uint32_t submitted);
 uint32_t intake_submitted(const struct client *client);
 
-/* For transfers. */
-/* Returns the result's place, which may be amended until the end of the turn. */
-static inline struct ring_result *intake_complete(struct intake *intake, uint64_t id,
-                                                  const struct ring_result *result)
+static inline uint64_t intake_submission(const struct rings *rings, uint32_t position)
 {
-    struct ring_result *place = &intake->rings->results[ring_slot(id)];
-    *place = *result;
+    return __atomic_load_n(&rings->submissions[position % RING_SUBMISSIONS], __ATOMIC_RELAXED);
+}
+
+/* For transfers. */
+static inline void intake_complete(struct intake *intake, uint64_t id, const struct ring_result *result)
+{
+    intake->rings->results[ring_slot(id)] = *result;
     intake->rings->completions[intake->completed++ % RING_SLOTS] = id;
-    return place;
 }
 
 void intake_count(struct client *client, uint32_t completed, enum cause cause);

@@ -40,8 +40,13 @@ int engine_watch(struct node *node, struct watch *watch, uint32_t events)
     if (epoll_ctl(engine->epoll, engine->watches[fd] ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, watch->fd, &event) < 0)
         return -errno;
     engine->watches[fd] = watch;
-    engine->favourite.streak = 0;
+    engine_forget_favourite(node);
     return 0;
+}
+
+void engine_forget_favourite(struct node *node)
+{
+    node->engine.favourite.streak = 0;
 }
 
 void engine_unwatch(struct node *node, struct watch *watch)

@@ -95,6 +95,8 @@ bool engine_claim_wake(struct node *node);
 /* Starts watching for epoll events, or changes them. */
 int engine_watch(struct node *node, struct watch *watch, uint32_t events);
 void engine_unwatch(struct node *node, struct watch *watch);
+/* No watch is looked at without an event, until one has had them all again for a while. */
+void engine_forget_favourite(struct node *node);
 
 void poller_init(struct poller *poller, bool (*poll)(struct poller *), bool (*arm)(struct poller *));
 void poller_activate(struct node *node, struct poller *poller);

@@ -1,6 +1,7 @@
 /* An op is one chunk's passage over one hop, or one call to a peer. Channels carry them out. */
 #pragma once
 
+#include "daemon/channels/file/loan.h"
 #include "daemon/memory/region.h"
 
 struct buffer;
@@ -55,6 +56,7 @@ struct op {
      */
     bool pack_src, pack_dst;
     struct place src, dst;
+    struct loan loan; /* made by reading a file into a slot, and used by writing that slot over TCP */
 
     /* For a peer. With a window, the remote place's extent is contiguous from 0 in that window. */
     struct lane *lane;

@@ -5,8 +5,6 @@
 #include "daemon/monitor/monitor.h"
 #include "daemon/peers/link.h"
 
-#define PREFETCHED_RESULTS 12U
-
 uint64_t transfer_bytes_in_place(const struct transfer *transfer)
 {
     uint64_t bytes = MIN(transfer->next, transfer->missing);
@@ -64,26 +62,23 @@ static void run_singly(struct transfer *transfer, uint32_t index, uint64_t size,
     intake_resubmit(transfer->client, &request);
 }
 
-static void report_batch(struct transfer *transfer, struct ring_result result)
+static void report_failed_batch(struct transfer *transfer, struct ring_result result)
 {
     struct client *client = transfer->client;
     const struct batch *batch = transfer->batch;
-    bool split = result.cause && splits_batch(transfer->cause) && !client->closing;
+    bool split = splits_batch(transfer->cause) && !client->closing;
     uint32_t completed = 0;
     uint64_t begin = 0;
+    result.value = 0;
     for (uint32_t i = 0; i < batch->count; i++) {
         uint64_t size = batch->src->words[2 * i + 1] - begin;
         begin += size;
-        if (unlikely(split && !(batch->ids[i] & RING_CANCEL))) {
+        if (split && !(batch->ids[i] & RING_CANCEL)) {
             run_singly(transfer, i, size, result.flags & RING_OUTCOME_UNKNOWN);
-            continue;
+        } else {
+            intake_complete(&client->intake, batch->ids[i] & ~RING_CANCEL, &result);
+            completed++;
         }
-        if (i + PREFETCHED_RESULTS < batch->count)
-            __builtin_prefetch(&client->intake.rings->results[ring_slot(batch->ids[i + PREFETCHED_RESULTS])],
-                               1);
-        intake_complete(&client->intake, batch->ids[i] & ~RING_CANCEL, &result)->value =
-            result.cause ? 0 : size;
-        completed++;
     }
     intake_count(client, completed, result.cause);
 }
@@ -133,10 +128,13 @@ void transfer_report(struct transfer *transfer)
         !(transfer->batch && splits_batch(result.cause)))
         recent_note(client, &transfer->request, &result, transfer->batch ? transfer->batch->count : 1,
                     transfer_peer(transfer));
-    if (transfer->batch) {
-        report_batch(transfer, result);
+    if (transfer->batch && result.cause) {
+        report_failed_batch(transfer, result);
         return;
     }
-    intake_complete(&client->intake, transfer->request.id, &result);
-    intake_count(client, 1, result.cause);
+    if (transfer->batch)
+        batch_complete(transfer->batch, &client->intake, &result);
+    else
+        intake_complete(&client->intake, transfer->request.id, &result);
+    intake_count(client, transfer->batch ? transfer->batch->count : 1, result.cause);
 }

@@ -7,16 +7,9 @@
 #pragma once
 
 #include "daemon/base/buffer.h"
+#include "daemon/engine/batch.h"
 #include "daemon/engine/side.h"
 #include "daemon/planner/plan.h"
-
-#define BATCH_MAX 1024U
-
-struct batch {
-    uint32_t count, capacity;
-    struct layout *src, *dst; /* lists with one piece a request, in this allocation */
-    uint64_t ids[];           /* RING_CANCEL marks one that has been cancelled */
-};
 
 /* Whoever runs a transfer that is no request of a ring's. */
 struct errand {

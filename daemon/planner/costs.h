@@ -24,6 +24,7 @@ enum cost_term {
 /* Zeroed, it holds the defaults. */
 struct costs {
     double measured[COST_CHANNELS][COST_TERMS]; /* 0 where the default holds */
+    bool one_core;                              /* so threads do not overlap; the planner sets it */
 };
 
 /* channel is a CHANNEL_* bit. Returns 0 for a term that the channel does not have. */

@@ -79,7 +79,8 @@ static double thread_pieces_ns(const struct model *model, unsigned channel, stru
 /* One thread walks both ends at once. */
 static double thread_ns(const struct model *model, unsigned channel, struct end src, struct end dst)
 {
-    enum resource resource = channel == CHANNEL_FILE     ? RESOURCE_DISK
+    enum resource resource = model->costs->one_core      ? RESOURCE_ENGINE
+                             : channel == CHANNEL_FILE   ? RESOURCE_DISK
                              : channel == CHANNEL_STAGED ? RESOURCE_LIBRARY
                                                          : RESOURCE_ENGINE;
     return occupy(model, resource, src.on_peer,

@@ -1,5 +1,6 @@
 /* Looks plans up in a cache, and searches for those that are not there. */
 #include <errno.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,7 +26,9 @@ int planner_open(struct node *node)
 {
     if (!(node->planner = calloc(1, sizeof(*node->planner))))
         return -ENOMEM;
+    cpu_set_t cpus;
     node->planner->costs = node->options.costs;
+    node->planner->costs.one_core = sched_getaffinity(0, sizeof(cpus), &cpus) == 0 && CPU_COUNT(&cpus) == 1;
     return 0;
 }
 
@@ -41,7 +44,7 @@ const struct costs *planner_costs(const struct node *node)
 
 void planner_set_costs(struct node *node, const struct costs *costs)
 {
-    node->planner->costs = *costs;
+    memcpy(node->planner->costs.measured, costs->measured, sizeof(costs->measured));
     memset(node->planner->cache, 0, sizeof(node->planner->cache));
 }
 

@@ -103,9 +103,10 @@ static double measure_slowest_hop(const struct series *series, unsigned setting)
     struct rig *rig = series->rig;
     uint64_t size = HOP_SIZE / rig->scale, offset = next_offset(rig);
     double file = mib_per_second(size, timed_copy(rig, rig->between, rig->near.file, offset, size));
+    uint64_t lent = daemon_counter(rig->near.daemon, "tcp_zero_copy_bytes");
     double tcp = mib_per_second(size, timed_copy(rig, rig->near.far, rig->between, 0, size));
     buffer_expect(rig->far, 0, size, SOURCE_SEED, offset);
-    require(daemon_counter(rig->near.daemon, "tcp_zero_copy_bytes") == 0);
+    require(daemon_counter(rig->near.daemon, "tcp_zero_copy_bytes") == lent);
     snprintf(series->note, NOTE_MAX,
              "the file is cached, but for %lu MiB read directly; the last hops alone, of 512 MiB: file %.0f, "
              "tcp %.0f MiB/s",

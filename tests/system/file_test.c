@@ -1,10 +1,12 @@
 /* Files as regions, here and on a peer. */
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 
 #include "tests/support/disk.h"
 #include "tests/support/jam.h"
@@ -14,6 +16,7 @@
 #define LEAD 777 /* bytes of the file before its region */
 #define PAGE (4 * KIB)
 #define SYS_CACHESTAT 451
+#define SENDINGS 12
 
 enum { FILE_SEED = 10, MEMORY_SEED };
 
@@ -175,6 +178,40 @@ static void direct_io_is_for_durable_writes_and_cold_reads(void)
     buffer_expect(buffer, 2 * MIB, MIB, MEMORY_SEED, PAGE);
 }
 
+/* Returns how many of the file's bytes its daemon has sent without a copy. */
+static uint64_t send_file(const struct daemon *daemon, const struct daemon *peer, bool by_get)
+{
+    gpurdma_client *owner = client_open(daemon), *receiver = client_open(peer);
+    const char *path = disk_new(LEAD + SIZE, FILE_SEED);
+    gpurdma_region *file = disk_register(owner, disk_open(path, O_RDONLY), LEAD, SIZE);
+    struct buffer *buffer = buffer_new(receiver, MEMORY_SHARED, SIZE, 0);
+    gpurdma_region *dst = by_get ? buffer->region : buffer_attach(owner, buffer, GPURDMA_WRITE);
+    gpurdma_region *src = by_get ? attach(receiver, share(file, GPURDMA_READ)) : file;
+    uint64_t before = daemon_counter(daemon, "tcp_zero_copy_bytes");
+    /* More chunks than there can be loans, so that one that is never ended shows. */
+    for (unsigned i = 0; i < SENDINGS; i++)
+        must(copy_now(by_get ? receiver : owner, dst, 0, src, 0, SIZE, NULL));
+    disk_fill(disk_open(path, O_WRONLY), LEAD + SIZE, MEMORY_SEED);
+    buffer_expect(buffer, 0, SIZE, FILE_SEED, LEAD);
+    return (daemon_counter(daemon, "tcp_zero_copy_bytes") - before) / SENDINGS;
+}
+
+static void only_a_requesters_own_file_is_sent_without_a_copy(void)
+{
+    struct statfs system;
+    must_sys(statfs(disk_new(0, 0), &system));
+    if (system.f_type != EXT4_SUPER_MAGIC && system.f_type != TMPFS_MAGIC)
+        skip_because("the scratch folder is neither on ext4 nor on tmpfs");
+    assert_in_range(send_file(here, there, false), SIZE - SIZE / 16, SIZE);
+    assert_int_equal(send_file(here, there, true), 0);
+    struct daemon *threaded =
+        daemon_start(&(struct daemon_options){.arguments = WORDS("--rail-threads", "yes")});
+    assert_in_range(send_file(threaded, there, false), SIZE - SIZE / 16, SIZE);
+    struct daemon *secret =
+        daemon_start(&(struct daemon_options){.arguments = WORDS("--tcp-encryption", "yes")});
+    assert_int_equal(send_file(here, secret, false), 0);
+}
+
 /* The bad copy is submitted between two good ones, and carries a signal that must not be given. */
 static void expect_lone_failure(struct buffer *buffer, gpurdma_region *file, bool write, int error,
                                 const char *words)
@@ -210,6 +247,8 @@ static void full_and_short_files_fail_their_request_alone(void)
     must_sys(truncate(path, MIB + 5));
     expect_lone_failure(owners, own, false, ENODATA, "file ends");
     expect_lone_failure(peers, far, false, ENODATA, "file ends");
+    assert_int_equal(copy_now(owner, buffer_attach(owner, peers, GPURDMA_WRITE), 0, own, PAGE, MIB, NULL),
+                     -ENODATA);
     const char *line = scoped_text("cannot read %s", path), *first = strstr(daemon_log(limited), line);
     require(first && !strstr(first + 1, line));
 
@@ -424,6 +463,7 @@ int main(int argc, char **argv)
         CASE_IN(durable_copy_is_synced_before_its_signal, here),
         CASE_IN(durable_copy_is_synced_before_its_signal, there),
         CASE(direct_io_is_for_durable_writes_and_cold_reads),
+        CASE(only_a_requesters_own_file_is_sent_without_a_copy),
         CASE(full_and_short_files_fail_their_request_alone),
         CASE(small_reads_past_the_end_fail_alone),
         CASE(access_is_the_descriptors),

@@ -218,6 +218,11 @@ static void hops_on_different_resources_overlap(void **state)
     assert_in_range(estimate.ns, SECOND, SECOND + SECOND / 20); /* two disks, of a second each */
     assert_true(estimate.busiest == RESOURCE_DISK && !estimate.waits_for_latency);
 
+    struct costs crowded = costs;
+    crowded.one_core = true;
+    plan_estimate(&crowded, &query, &plan, &estimate);
+    assert_in_range(estimate.ns, SECOND + SECOND / 4, 2 * SECOND); /* and TCP's 0.29 s */
+
     assert_null(costs_set(&costs, "tcp.latency_ns", 10 * MILLISECOND));
     plan_estimate(&costs, &query, &plan, &estimate);
     assert_true(estimate.waits_for_latency);

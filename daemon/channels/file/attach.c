@@ -133,6 +133,7 @@ static int set_up(struct region *region, struct failure *failure)
     if (describe(region, open_direct(file, &facts)) < 0 ||
         !(file->backlog = backlog_join(region->node->files, region->client, &cause)))
         return failure_set(failure, cause, "%s", cause_text(cause));
+    file->lends = S_ISREG(facts.mode) && !file->borrowed && file_can_lend(file->fd);
     region->read_only |= !(facts.access & ACCESS_WRITE);
     region->write_only = !(facts.access & ACCESS_READ);
     region->ways = WAY_FILE;

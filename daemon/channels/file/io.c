@@ -98,8 +98,16 @@ static ssize_t move_run(struct file *file, const struct run *run, bool durable, 
     return run->writes && file->borrowed ? write_borrowed(file->fd, run) : move_through(file->fd, run);
 }
 
+/* Only a chunk's first bytes can be lent. What is not, and so any error, is left to an ordinary read. */
+static ssize_t lend_run(const struct file *file, const struct run *run, struct loan *loan)
+{
+    if (loan->allowed && file->lends && !direct_pays(file, run, false))
+        loan_make(loan, file->fd, run->position, run->bytes);
+    return loan->bytes;
+}
+
 /* These return 0 or an errno, which is ENODATA at the end of the file. */
-static int copy(struct file *file, const struct op *op, struct file_result *result)
+static int copy(struct file *file, struct op *op, struct file_result *result)
 {
     struct run run;
     run.writes = op->dst.region->file;
@@ -107,10 +115,12 @@ static int copy(struct file *file, const struct op *op, struct file_result *resu
     struct cursor in_file, in_memory;
     cursor_start(&in_file, run.writes ? op->dst.extent : op->src.extent, op->size);
     cursor_start(&in_memory, memory->extent, op->size);
-    while (result->bytes < op->size) {
+    for (bool first = true; result->bytes < op->size; first = false) {
         run_fill(&run, in_file, memory->region->base, in_memory);
         run.position += file->offset;
-        ssize_t moved = move_run(file, &run, op->durable, result);
+        ssize_t moved = first ? lend_run(file, &run, &op->loan) : 0;
+        if (!moved)
+            moved = move_run(file, &run, op->durable, result);
         if (moved < 0 && errno == EINTR)
             continue;
         if (moved <= 0)
@@ -149,7 +159,7 @@ static enum cause cause_of(int error)
     return error == ENODATA ? CAUSE_FILE_SHORT : CAUSE_FILE_FAILED;
 }
 
-struct file_result file_perform(const struct op *op)
+struct file_result file_perform(struct op *op)
 {
     struct file *file = file_of(op);
     struct file_result result = {0};

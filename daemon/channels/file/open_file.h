@@ -9,6 +9,7 @@ struct file {
     int direct_fd; /* -1 without direct I/O */
     /* The client can change the flags of fd's open file description, as the daemon could not open its own. */
     bool borrowed;
+    bool lends;         /* see loan.h */
     uint32_t alignment; /* of the offsets, addresses and lengths of direct I/O */
     uint64_t offset;    /* of the region */
     char *name;
@@ -36,4 +37,4 @@ struct file_result {
 };
 
 /* Blocks for as long as the file does. */
-struct file_result file_perform(const struct op *op);
+struct file_result file_perform(struct op *op);

@@ -99,8 +99,11 @@ static void queue_body(struct tcp_stream *stream, struct body *body, const struc
     body->after = sender->frames_sent + buffer_size(&sender->frames);
     body->base = place->region->base;
     cursor_start(&body->cursor, place->extent, size);
-    if (size >= CARRIED_BYTES_MIN)
+    if (size >= CARRIED_BYTES_MIN) {
         stream->loaded_at = stream->node->now;
+        /* Reading on the off chance would contend for the socket with the kernel's sending. */
+        engine_forget_favourite(stream->node);
+    }
     if (!pack && may_lend && !sender->cipher.context && size >= SPLICE_MIN &&
         extent_piece_bytes(place->extent, size) >= SPLICE_PIECE_MIN && open_pipe(sender))
         body->way = BODY_SPLICED;
@@ -126,8 +129,13 @@ void tcp_start(struct connection *connection, struct op *op)
     list_init(&body->link);
     body->is_reply = false;
     stream->node->counters.tcp_bytes_sent += op->size;
-    if (!copy_if_small(stream, &op->src, op->size))
-        queue_body(stream, body, &op->src, op->size, op->pack_src, op->own_source);
+    if (!op->loan.bytes && copy_if_small(stream, &op->src, op->size))
+        return;
+    queue_body(stream, body, &op->src, op->size, op->pack_src, op->own_source);
+    if (op->loan.bytes) {
+        body->way = BODY_LENT;
+        body->loan = &op->loan;
+    }
 }
 
 bool tcp_serve_read(struct tcp_stream *stream, const struct frame_target *call)

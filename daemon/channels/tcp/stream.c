@@ -90,18 +90,19 @@ void tcp_tune(int fd)
     setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
 }
 
-/* Within one kernel nothing is ever congested, and a pacing algorithm such as BBR only costs time. */
-static void tune_for_loopback(int fd)
+static bool is_loopback(const union endpoint *endpoint)
 {
-    struct sockaddr_in6 peer = {0};
-    if (getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof(peer)}) < 0)
-        return;
-    const struct in6_addr *v6 = &peer.sin6_addr;
-    uint32_t v4 = peer.sin6_family == AF_INET ? ((struct sockaddr_in *)&peer)->sin_addr.s_addr
-                  : IN6_IS_ADDR_V4MAPPED(v6)  ? v6->s6_addr32[3]
-                                              : 0;
-    if (ntohl(v4) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET ||
-        (peer.sin6_family == AF_INET6 && IN6_IS_ADDR_LOOPBACK(v6)))
+    const struct in6_addr *v6 = &endpoint->v6.sin6_addr;
+    if (endpoint->any.sa_family == AF_INET6 && !IN6_IS_ADDR_V4MAPPED(v6))
+        return IN6_IS_ADDR_LOOPBACK(v6);
+    uint32_t v4 = endpoint->any.sa_family == AF_INET ? endpoint->v4.sin_addr.s_addr : v6->s6_addr32[3];
+    return ntohl(v4) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+}
+
+/* Within one kernel nothing is ever congested, and a pacing algorithm such as BBR only costs time. */
+void tcp_tune_for(int fd, const union endpoint *endpoint)
+{
+    if (is_loopback(endpoint))
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
@@ -144,7 +145,8 @@ int tcp_adopt(struct lane *lane, int fd, const struct tcp_keys *keys)
         return -ENOMEM;
     }
     keep_alive(fd, stream->node->options.peer_timeout);
-    tune_for_loopback(fd);
+    union endpoint own = endpoint_of_socket(fd);
+    tcp_tune_for(fd, &own); /* for one that came to a wildcard address */
     /* The bands of the usual queueing disciplines: bulk, best effort, interactive. */
     static const int bands[PRIORITY_COUNT] = {2, 0, 6};
     setsockopt(fd, SOL_SOCKET, SO_PRIORITY, &bands[lane->priority], sizeof(int));

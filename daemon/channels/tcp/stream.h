@@ -19,7 +19,8 @@ struct body {
     uint64_t after; /* how many bytes of the frame buffer go before it, counted from the connection's start */
     const uint8_t *base;
     struct cursor cursor;
-    enum { BODY_WRITTEN, BODY_PACKED, BODY_SPLICED } way;
+    struct loan *loan; /* of BODY_LENT, which is written once that is used up */
+    enum { BODY_WRITTEN, BODY_PACKED, BODY_SPLICED, BODY_LENT } way;
     bool is_reply; /* else it is an op's scratch */
 };
 

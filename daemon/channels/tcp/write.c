@@ -54,6 +54,11 @@ static bool gather_body(struct gathered *out, const struct body *body)
     return bytes == body->cursor.left && out->count < IOV_MAX - 1 && out->bytes < out->limit;
 }
 
+static bool is_spliced(const struct body *body)
+{
+    return body->way == BODY_SPLICED || body->way == BODY_LENT;
+}
+
 static void gather(struct gathered *out, const struct tcp_sender *sender)
 {
     out->count = 0;
@@ -65,7 +70,7 @@ static void gather(struct gathered *out, const struct tcp_sender *sender)
         if (!gather_frames(out, sender, position, body->after))
             return;
         position = body->after;
-        if ((out->before_splice = body->way == BODY_SPLICED) || !gather_body(out, body))
+        if ((out->before_splice = is_spliced(body)) || !gather_body(out, body))
             return;
     }
     gather_frames(out, sender, position, sender->frames_sent + buffer_size(&sender->frames));
@@ -151,6 +156,12 @@ static bool fill_pipe(struct tcp_sender *sender, const struct body *body)
     return lent > 0;
 }
 
+static void consume_spliced(struct tcp_stream *stream, uint64_t bytes)
+{
+    stream->node->counters.tcp_zero_copy_bytes += bytes;
+    consume(&stream->sender, bytes);
+}
+
 static ssize_t splice_body(struct tcp_stream *stream, struct body *body)
 {
     struct tcp_sender *sender = &stream->sender;
@@ -166,9 +177,26 @@ static ssize_t splice_body(struct tcp_stream *stream, struct body *body)
         body->way = BODY_WRITTEN;
     if (sent > 0) {
         sender->piped -= (size_t)sent;
-        stream->node->counters.tcp_zero_copy_bytes += (uint64_t)sent;
-        consume(sender, (uint64_t)sent);
+        consume_spliced(stream, (uint64_t)sent);
     }
+    return sent;
+}
+
+static ssize_t splice_loan(struct tcp_stream *stream, struct body *body)
+{
+    struct loan *loan = body->loan;
+    uint64_t bytes = MIN(loan->bytes, tcp_turn_bytes(stream));
+    struct carrier *carrier = carrier_step_out(stream);
+    ssize_t sent = splice(loan->pipe, NULL, stream->watch.fd, NULL, bytes, SPLICE_F_NONBLOCK);
+    if (!carrier_step_in(carrier) || sent < 0)
+        return -1;
+    if (sent == 0) { /* the pipe has fewer bytes than it was given */
+        errno = EIO;
+        return -1;
+    }
+    if (!(loan->bytes -= (uint32_t)sent))
+        body->way = BODY_WRITTEN;
+    consume_spliced(stream, (uint64_t)sent);
     return sent;
 }
 
@@ -184,8 +212,9 @@ static ssize_t write_next(struct tcp_stream *stream)
     if (sender->cipher.context)
         return write_sealed(stream);
     // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a body leaves the list before it is freed
-    bool splicing = body && body->way == BODY_SPLICED && body->after == sender->frames_sent;
-    return splicing ? splice_body(stream, body) : write_gathered(stream);
+    if (!body || !is_spliced(body) || body->after != sender->frames_sent)
+        return write_gathered(stream);
+    return body->way == BODY_LENT ? splice_loan(stream, body) : splice_body(stream, body);
 }
 
 void tcp_flush(struct tcp_stream *stream)

@@ -105,6 +105,7 @@ int knock_start(struct knock *knock, struct event_base *events, const union endp
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     if (is_data(knock))
         tcp_tune(fd);
+    tcp_tune_for(fd, endpoint);
 
     int status = knock->from ? leave_by(fd, knock->from) : 0;
     if (status == 0 && connect(fd, &endpoint->any, endpoint_size(endpoint)) < 0 && errno != EINPROGRESS)

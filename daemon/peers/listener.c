@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "daemon/channels/tcp/tcp.h"
 #include "daemon/peers/alarm.h"
 #include "daemon/peers/lobby.h"
 #include "daemon/peers/peers.h"
@@ -63,6 +64,7 @@ static int open_socket(union endpoint *endpoint, bool dual_stack)
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     if (endpoint->any.sa_family == AF_INET6)
         setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){!dual_stack}, sizeof(int));
+    tcp_tune_for(fd, endpoint);
     socklen_t size = endpoint_size(endpoint);
     if (bind(fd, &endpoint->any, size) == 0 && listen(fd, SOMAXCONN) == 0 &&
         getsockname(fd, &endpoint->any, &size) == 0)

@@ -78,7 +78,8 @@ int check_sides_apart(const struct side *dst, const struct side *src)
     if (!dst->encoded_bytes && !src->encoded_bytes)
         return check_ranges_apart(dst->region, dst->extent.position, src->region, src->extent.position,
                                   dst->size);
-    if (!dst->sections && !src->sections && !regions_meet(dst->region, src->region))
+    if (dst->greatest_space < src->least_space || src->greatest_space < dst->least_space ||
+        (!dst->sections && !src->sections && !regions_meet(dst->region, src->region)))
         return 0;
     struct listing listing = {.dst_count = dst->section_count,
                               .count = dst->section_count + src->section_count};

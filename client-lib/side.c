@@ -15,6 +15,8 @@ int side_use_region(struct side *side, gpurdma_region *region)
     int status = client_check(region->client);
     if (status < 0)
         return status;
+    side->least_space = side->region ? MIN(side->least_space, region->space) : region->space;
+    side->greatest_space = MAX(side->greatest_space, region->space);
     if (!side->region)
         side->region = region;
     if (region->client != side->region->client)

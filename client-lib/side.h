@@ -12,9 +12,10 @@ struct side {
 
     /* From side_read. */
     uint64_t size;
-    gpurdma_region *region; /* of the first byte */
-    uint32_t section_count; /* 1 unless it spans regions */
-    struct layout header;   /* of the encoding; its kind is 0 for contiguous bytes at layout.offset */
+    gpurdma_region *region;               /* of the first byte */
+    uint64_t least_space, greatest_space; /* of its regions */
+    uint32_t section_count;               /* 1 unless it spans regions */
+    struct layout header; /* of the encoding; its kind is 0 for contiguous bytes at layout.offset */
     struct grid grid;
     uint64_t span; /* of the grid */
 

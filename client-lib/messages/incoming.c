@@ -30,7 +30,8 @@ void incoming_free(struct incoming *incoming)
     free(incoming);
 }
 
-void incoming_settle(struct incoming *incoming)
+/* Ends the receive if that is due and nothing writes to its buffers any more. */
+static void incoming_settle(struct incoming *incoming)
 {
     struct receive *receive = incoming->receive;
     if (!receive || incoming->listed)
@@ -148,6 +149,14 @@ bool incoming_take_fragment(struct incoming *incoming, const void *bytes, uint32
     return true;
 }
 
+/* Asks for fragments instead of the planned copy that was due. */
+static void incoming_fall_back(struct incoming *incoming, const char *why)
+{
+    endpoint_fall_back(incoming->receive->endpoint, receive_local(incoming->receive), why);
+    incoming_accept(incoming, &(struct accept_record){.header.flags = RECORD_FELL_BACK},
+                    sizeof(struct accept_record));
+}
+
 void incoming_unexposed(struct incoming *incoming)
 {
     incoming->exposure = NULL;
@@ -186,13 +195,6 @@ void incoming_accept(struct incoming *incoming, struct accept_record *record, ui
     incoming->copied = record->regions;
     outbox_note(incoming->arrival.peer, record, bytes);
     advance(incoming, 0);
-}
-
-void incoming_fall_back(struct incoming *incoming, const char *why)
-{
-    endpoint_fall_back(incoming->receive->endpoint, receive_local(incoming->receive), why);
-    incoming_accept(incoming, &(struct accept_record){.header.flags = RECORD_FELL_BACK},
-                    sizeof(struct accept_record));
 }
 
 static bool is_worth_a_copy(const struct incoming *incoming)

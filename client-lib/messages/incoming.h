@@ -41,12 +41,8 @@ bool incoming_take_outcome(struct incoming *incoming, bool placed);
 
 /* Tells the sender to begin. The record's flags, regions and what follows them are the caller's. */
 void incoming_accept(struct incoming *incoming, struct accept_record *record, uint32_t bytes);
-/* Asks for fragments instead of the planned copy that was due. */
-void incoming_fall_back(struct incoming *incoming, const char *why);
 /* Its exposure has ended. */
 void incoming_unexposed(struct incoming *incoming);
-/* Ends the receive if that is due and nothing writes to its buffers any more. */
-void incoming_settle(struct incoming *incoming);
 
 void incoming_fail(struct incoming *incoming, enum cause cause, bool tell_sender);
 void incoming_cancel(struct incoming *incoming, enum cause cause);

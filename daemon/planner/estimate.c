@@ -99,6 +99,8 @@ static double hop_ns(const struct model *model, unsigned channel, struct end src
     case CHANNEL_GPU:
         return latency + gpu_ns(model, src, dst);
     default:
+        if (model->costs->one_core) /* where the wait is a switch to the thread and back */
+            occupy(model, RESOURCE_ENGINE, src.on_peer, latency);
         return latency + thread_ns(model, channel, src, dst);
     }
 }

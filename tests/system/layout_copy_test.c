@@ -153,7 +153,7 @@ static void more_than_a_million_pieces(const void *place)
     for (size_t i = 0; i < count; i++)
         pieces[i] = (struct gpurdma_piece){near.each[i / 1000 % 2]->region, order[count - 1 - i] * slot,
                                            1 + 2 * (i % 2)};
-    const struct gpurdma_layout *list = LAYOUT(LIST, .pieces = pieces, .count = count);
+    const struct gpurdma_layout *list = LAYOUT(PIECES, .pieces = pieces, .count = count);
     const struct gpurdma_layout *pages =
         LAYOUT(PAGES, .region = far->region, .pages = order, .count = count, .page_stride = slot, .bytes = 2);
     check_layout_copy(client, pages, STORES(far), list, near, NULL);
@@ -191,8 +191,8 @@ static void bad_layouts_are_refused_at_the_call(void)
         {EINVAL, "sizeof", &(struct gpurdma_layout){0}},
         {EINVAL, "kind 5", &(struct gpurdma_layout){.size = sizeof(struct gpurdma_layout), .kind = 5}},
         {EINVAL, "NULL region", LAYOUT(CONTIGUOUS, .bytes = 100)},
-        {EINVAL, "NULL region", LAYOUT(LIST, .pieces = pieces + 2, .count = 1)},
-        {EINVAL, "'pieces'", LAYOUT(LIST, .count = 1)},
+        {EINVAL, "NULL region", LAYOUT(PIECES, .pieces = pieces + 2, .count = 1)},
+        {EINVAL, "'pieces'", LAYOUT(PIECES, .count = 1)},
         {EINVAL, "'fields'", LAYOUT(FIELDS, .region = region, .count = 1, .records = 1)},
         {EINVAL, "'pages'", LAYOUT(PAGES, .region = region, .count = 1, .bytes = 100)},
         {EINVAL, "'regions'", LAYOUT(PAGES, .region_count = 1, .pages = pages, .count = 1, .bytes = 100)},
@@ -216,20 +216,20 @@ static void bad_layouts_are_refused_at_the_call(void)
                 .bytes = 25)},
         {ERANGE, "overflow",
          LAYOUT(PAGES, .region = region, .pages = vast_pages, .count = 2, .page_stride = 4, .bytes = 50)},
-        {ERANGE, "piece 1: 50 bytes at offset 451", LAYOUT(LIST, .pieces = pieces, .count = 2)},
+        {ERANGE, "piece 1: 50 bytes at offset 451", LAYOUT(PIECES, .pieces = pieces, .count = 2)},
         {E2BIG, "5 dimensions, not 6", LAYOUT(STRIDED, .region = region, .bytes = 1, .dim_count = 6)},
         {E2BIG, "64 fields, not 65", LAYOUT(FIELDS, .region = region, .fields = fields, .count = 65)},
         {E2BIG, "pages, not 4194305", LAYOUT(PAGES, .region = region, .count = GPURDMA_PIECES_MAX + 1)},
         {E2BIG, "regions, not 4194305",
          LAYOUT(PAGES, .regions = both, .region_count = GPURDMA_PIECES_MAX + 1)},
-        {E2BIG, "pieces, not 4194305", LAYOUT(LIST, .pieces = pieces, .count = GPURDMA_PIECES_MAX + 1)},
+        {E2BIG, "pieces, not 4194305", LAYOUT(PIECES, .pieces = pieces, .count = GPURDMA_PIECES_MAX + 1)},
     };
     const struct gpurdma_layout *good = LAYOUT(CONTIGUOUS, .region = opposite->region, .bytes = 100);
     for (size_t i = 0; i < ARRAY_SIZE(rows); i++) {
         expect_refusal(rows[i].error, rows[i].words, rows[i].layout, good);
         expect_refusal(rows[i].error, rows[i].words, good, rows[i].layout);
     }
-    check_layout_copy(client, LAYOUT(LIST, .region = region), STORES(big, small, opposite),
+    check_layout_copy(client, LAYOUT(PIECES, .region = region), STORES(big, small, opposite),
                       LAYOUT(PAGES, .regions = both, .region_count = 2, .bytes = 100), STORES(big, small),
                       NULL);
 }
@@ -244,7 +244,7 @@ static void overlap_is_found_across_regions(void)
     const struct gpurdma_layout *src = LAYOUT(PAGES, .regions = regions, .region_count = 3, .pages = from,
                                               .count = 2, .page_stride = 100, .bytes = 100);
     struct gpurdma_piece pieces[] = {{regions[0], 500, 500}, {alias, 499, 100}};
-    expect_refusal(EINVAL, "overlap", LAYOUT(LIST, .pieces = pieces, .count = 2), src);
+    expect_refusal(EINVAL, "overlap", LAYOUT(PIECES, .pieces = pieces, .count = 2), src);
     struct gpurdma_layout dst = *src;
     expect_refusal(EINVAL, "overlap", &dst, src);
     dst.pages = to;
@@ -293,7 +293,7 @@ static void expect_late_refusal(gpurdma_client *client, int error, gpurdma_regio
     struct gpurdma_piece *pieces = scoped_alloc(count * sizeof(*pieces));
     for (size_t i = 0; i < count; i++)
         pieces[i] = (struct gpurdma_piece){layers[i], 32 * KIB, 32 * KIB};
-    const struct gpurdma_layout *far[] = {paged, LAYOUT(LIST, .pieces = pieces, .count = count)};
+    const struct gpurdma_layout *far[] = {paged, LAYOUT(PIECES, .pieces = pieces, .count = count)};
     for (size_t i = 0; i < ARRAY_SIZE(far); i++) {
         gpurdma_request put, get;
         must(gpurdma_copy_layout(far[i], flat, NULL, &put));

@@ -234,6 +234,22 @@ static void hops_on_different_resources_overlap(void **state)
     assert_in_range(estimate.ns, 2 * SECOND, 2 * SECOND + SECOND / 10); /* one disk, twice */
 }
 
+/* Even where calibration has found next to no cost for each chunk. */
+static void one_core_gets_chunks_that_fill_their_slots(void **state)
+{
+    (void)state;
+    struct plan_query query = QUERY(heap, far_heap, .size = 4 * MIB, .networks = CHANNEL_TCP);
+    struct costs costs = {0};
+    struct candidate found[CANDIDATES_MAX];
+    assert_null(costs_set(&costs, "tcp.chunk_ns", 100));
+    assert_null(costs_set(&costs, "staged.chunk_ns", 100));
+    assert_true(plan_search(&costs, &query, found) &&
+                found->plan.chunk_bytes < staging_slot_bytes(WAY_STAGED));
+    costs.one_core = true;
+    assert_true(plan_search(&costs, &query, found));
+    assert_int_equal(found->plan.chunk_bytes, staging_slot_bytes(WAY_STAGED));
+}
+
 static void plans_are_cached_until_the_costs_change(void **state)
 {
     struct node *node = *state;
@@ -398,6 +414,7 @@ int main(void)
         PLANNER_TEST(a_relay_is_a_window_and_no_hop),
         PLANNER_TEST(chunks_suit_the_path),
         PLANNER_TEST(hops_on_different_resources_overlap),
+        PLANNER_TEST(one_core_gets_chunks_that_fill_their_slots),
         PLANNER_TEST(plans_are_cached_until_the_costs_change),
         PLANNER_TEST(costs_are_checked),
         PLANNER_TEST(the_search_equals_brute_force),

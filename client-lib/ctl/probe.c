@@ -9,6 +9,7 @@
 #define PIECES_MAX (16 * KIB)
 #define LEAST_BYTES 64
 #define SMALL_CHUNK (64 * KIB)
+#define CHUNKS_IN_FLIGHT 8
 #define ALL_CHANNELS (2 * CHANNEL_FILE - 1)
 #define PACKED (GPURDMA_PACK_SRC | GPURDMA_PACK_DST)
 #define UNPACKED (GPURDMA_NO_PACK_SRC | GPURDMA_NO_PACK_DST)
@@ -119,8 +120,11 @@ static void fit_contiguous(struct route *route)
         route,
         (struct probe){.count = 1, .piece_bytes = size, .flags = UNPACKED, .chunk_bytes = SMALL_CHUNK});
     double chunk_ns = excess(chunked, route->least_ns + route->byte_ns * (double)size) / (double)chunks;
-    if (route->channel != CHANNEL_MEMCPY)
+    if (route->channel != CHANNEL_MEMCPY) {
+        /* Noise can hide that difference, and chunks that seem free would be planned far too small. */
+        chunk_ns = MAX(chunk_ns, (route->least_ns - route->calibration->call_ns) / CHUNKS_IN_FLIGHT);
         note(route, "latency_ns", excess(route->least_ns, route->calibration->call_ns + chunk_ns));
+    }
     note(route, "chunk_ns", chunk_ns);
     note_rate(route, "mib_per_s", route->byte_ns);
 }

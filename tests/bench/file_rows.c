@@ -1,4 +1,4 @@
-/* A file in the page cache goes to another node's memory: through the pool, and then over TCP. */
+/* A file in the page cache goes to another node's memory: over TCP, which sends its pages without a copy. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -26,10 +26,7 @@ struct rig {
     struct node near;
     struct buffer *far;
     uint64_t small_peak;
-
-    /* For the hops alone. Another client owns it, since TCP sends the requester's own memory without a copy,
-     * and the pool with one. */
-    gpurdma_region *between;
+    gpurdma_region *between; /* for the hops alone; the requester's own, so TCP sends it without a copy too */
 };
 
 /* Written once for all rows, and synced, so that no write-back runs beside them. */
@@ -85,9 +82,7 @@ static void *prepare(const struct series *series)
 static void *prepare_with_hops(const struct series *series)
 {
     struct rig *rig = prepare(series);
-    struct buffer *between =
-        buffer_new(client_open(rig->near.daemon), MEMORY_SHARED, HOP_SIZE / rig->scale, 0);
-    rig->between = buffer_attach(rig->near.client, between, READ_WRITE);
+    rig->between = buffer_new(rig->near.client, MEMORY_SHARED, HOP_SIZE / rig->scale, 0)->region;
     return rig;
 }
 
@@ -103,10 +98,8 @@ static double measure_slowest_hop(const struct series *series, unsigned setting)
     struct rig *rig = series->rig;
     uint64_t size = HOP_SIZE / rig->scale, offset = next_offset(rig);
     double file = mib_per_second(size, timed_copy(rig, rig->between, rig->near.file, offset, size));
-    uint64_t lent = daemon_counter(rig->near.daemon, "tcp_zero_copy_bytes");
     double tcp = mib_per_second(size, timed_copy(rig, rig->near.far, rig->between, 0, size));
     buffer_expect(rig->far, 0, size, SOURCE_SEED, offset);
-    require(daemon_counter(rig->near.daemon, "tcp_zero_copy_bytes") == lent);
     snprintf(series->note, NOTE_MAX,
              "the file is cached, but for %lu MiB read directly; the last hops alone, of 512 MiB: file %.0f, "
              "tcp %.0f MiB/s",

@@ -8,7 +8,7 @@
 
 /* Until then, 'gpurdmactl peers' can say why a link is down. */
 #define DOWN_LINK_LIFETIME (600 * SECOND)
-#define QUIET_TICKS 3      /* after which the peer is asked whether it is there */
+#define QUIET_TICKS 3U     /* after which the peer is asked whether it is there */
 #define UNANSWERED_TICKS 2 /* after which the control connection tries another interface */
 #define PAIRING_TICKS 2    /* for which work waits for the interfaces */
 
@@ -66,7 +66,8 @@ static void keep_in_touch(struct link *link)
     control->redial_delay = 0;
     if (control->unanswered_ticks >= UNANSWERED_TICKS && link_has_spare(link, CHANNEL_TCP)) {
         connect_again(link, "it is silent");
-    } else if (control->silent_ticks >= QUIET_TICKS && !control->asked) {
+    } else if (control->silent_ticks >= QUIET_TICKS + !link->dialer && !control->asked) {
+        /* The acceptor waits longer, or the two would take turns and ask more often. */
         control->next_to_ask = link->node->peers->to_ask;
         link->node->peers->to_ask = control;
         link_expect_answer(link);

@@ -4,7 +4,6 @@
 #include "tests/system/turn_cases.h"
 
 #ifdef HAVE_CUDA
-#include <dlfcn.h>
 #include <limits.h>
 
 #include "gpu-agent/gpu.h"
@@ -456,40 +455,9 @@ static void faults(const void *play)
     run_play(play, play_until_the_fault);
 }
 
-static void send_with_an_old_driver(struct child *parent, const void *socket)
-{
-    void *library = dlopen("libcuda.so.1", RTLD_NOW);
-    CUcontext context;
-    CUdeviceptr address;
-    (void)parent;
-    require(library);
-    must_cuda(((PFN_cuInit_v2000)dlsym(library, "cuInit"))(0));
-    must_cuda(((PFN_cuDevicePrimaryCtxRetain_v7000)dlsym(library, "cuDevicePrimaryCtxRetain"))(&context, 0));
-    must_cuda(((PFN_cuCtxSetCurrent_v4000)dlsym(library, "cuCtxSetCurrent"))(context));
-    must_cuda(((PFN_cuMemAlloc_v3020)dlsym(library, "cuMemAlloc_v2"))(&address, 8));
-    gpurdma_client *client = client_open_socket(socket);
-    struct party party = party_beside(&(struct party){.client = client}, 0);
-    gpurdma_region *region;
-    party.other = party_peer(&party, &party);
-    must_fail(EOPNOTSUPP, gpurdma_register(client, (void *)address, 8, 0, &region));
-    expect_text(gpurdma_last_error(), "only CUDA 11.8");
-    must_fail(EIO, result_of(client, party_send(&party, 0, (void *)address, 8, NULL)));
-    must(result_of(client, party_send(&party, 0, buffer_new(client, MEMORY_SHARED, 8, 1)->address, 8, NULL)));
-}
-
-/* The program's own CUDA works, so its GPU memory must not pass for host memory. */
-static void a_driver_that_is_too_old_is_named(void)
-{
-    need_double();
-    const char *socket = local_daemon(NULL)->socket;
-    child_finish(
-        child_start(send_with_an_old_driver, socket, strlen(socket) + 1, WORDS("CUDA_DOUBLE_VERSION=11080")));
-}
-
 int main(int argc, char **argv)
 {
-    struct test_case cases[2 * ARRAY_SIZE(plays) + 2], *next = cases;
-    *next++ = CASE(a_driver_that_is_too_old_is_named);
+    struct test_case cases[2 * ARRAY_SIZE(plays) + 1], *next = cases;
     *next++ = CASE_WITH("first_alloc_fails_once", fails_in_a_new_process, plays);
     for (const struct play *play = plays; play < plays + ARRAY_SIZE(plays); play++) {
         *next++ = CASE_WITH(scoped_text("%s_fails_once", play->name), fails_once, play);

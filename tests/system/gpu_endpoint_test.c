@@ -2,6 +2,8 @@
 #include "tests/system/gpu_cases.h"
 
 #ifdef HAVE_CUDA
+#include <dlfcn.h>
+
 #include "client-lib/messages/thresholds.h"
 #include "tests/system/endpoint_cases.h"
 
@@ -222,6 +224,36 @@ static void new_memory_at_an_old_address_is_noticed(void)
         skip_because("the driver gave no address out twice");
 }
 
+static void send_with_an_old_driver(struct child *parent, const void *socket)
+{
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    CUcontext context;
+    CUdeviceptr address;
+    (void)parent;
+    require(library);
+    must_cuda(((PFN_cuInit_v2000)dlsym(library, "cuInit"))(0));
+    must_cuda(((PFN_cuDevicePrimaryCtxRetain_v7000)dlsym(library, "cuDevicePrimaryCtxRetain"))(&context, 0));
+    must_cuda(((PFN_cuCtxSetCurrent_v4000)dlsym(library, "cuCtxSetCurrent"))(context));
+    must_cuda(((PFN_cuMemAlloc_v3020)dlsym(library, "cuMemAlloc_v2"))(&address, 8));
+    gpurdma_client *client = client_open_socket(socket);
+    struct party party = party_beside(&(struct party){.client = client}, 0);
+    gpurdma_region *region;
+    party.other = party_peer(&party, &party);
+    must_fail(EOPNOTSUPP, gpurdma_register(client, (void *)address, 8, 0, &region));
+    expect_text(gpurdma_last_error(), "only CUDA 11.8");
+    must_fail(EIO, result_of(client, party_send(&party, 0, (void *)address, 8, NULL)));
+    must(result_of(client, party_send(&party, 0, buffer_new(client, MEMORY_SHARED, 8, 1)->address, 8, NULL)));
+}
+
+/* The program's own CUDA works, so its GPU memory must not pass for host memory. */
+static void a_driver_that_is_too_old_is_named(void)
+{
+    need_double();
+    const char *socket = local_daemon(NULL)->socket;
+    child_finish(
+        child_start(send_with_an_old_driver, socket, strlen(socket) + 1, WORDS("CUDA_DOUBLE_VERSION=11080")));
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -234,6 +266,7 @@ int main(int argc, char **argv)
         CASE(the_cache_is_bounded),
         CASE(small_gpu_messages_are_one_record_and_keep_their_order),
         CASE(new_memory_at_an_old_address_is_noticed),
+        CASE(a_driver_that_is_too_old_is_named),
     };
     start_daemons();
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

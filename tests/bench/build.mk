@@ -1,9 +1,8 @@
 # make bench [B=GROUP] [GUESTS=1]; 'build/tests/bench --help' has the options for tuning.
 .PHONY: bench
-BENCH         := $(BUILD)/tests/bench
-BENCH_SOURCES := $(wildcard tests/bench/*.c) $(filter-out tests/support/cases.c,$(wildcard tests/support/*.c))
+BENCH := $(BUILD)/tests/bench
 
-$(BENCH): $(call objects,$(BENCH_SOURCES)) $(GPU_LIB) $(PROTO_LIB) $(LIBGPURDMA)
+$(BENCH): $(call objects,$(wildcard tests/bench/*.c)) $(TEST_SUPPORT_LIB) $(GPU_LIB) $(PROTO_LIB) $(LIBGPURDMA)
 	$(call link,$(LINK_GPURDMA) -ljansson -lprotobuf-c -lcrypto -ldl -lm)
 
 bench: all $(if $(filter python,$(B)),,$(BENCH))

@@ -8,18 +8,19 @@ FUZZERS    := $(FUZZ_NAMES:%=$(FUZZ_BUILD)/%_fuzz)
 FUZZ_CFLAGS   ?= -O0 -g1
 FUZZ_SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
-# What no input reaches, or only with a device, comes from the ordinary build.
-FUZZ_UNREACHED := daemon/node.c daemon/rails/% daemon/channels/verbs/% daemon/channels/gpu/% \
-                  daemon/channels/file/% $(addprefix daemon/,base/lock.c base/log.c base/mailbox.c base/workers.c \
-                  channels/tcp/carrier.c channels/tcp/cipher.c config/reload.c config/tables.c control/control.c \
-                  control/listener.c control/stop.c monitor/exporter.c monitor/monitor.c monitor/watchdog.c \
-                  peers/keys.c peers/knock.c peers/listener.c peers/peers.c peers/ticker.c planner/graph.c) \
-                  $(addprefix proto/,file.c names.c shm.c spin.c keyfile_cluster.c)
+# What reads no input, or is reached only with a device, comes from the ordinary build.
+FUZZ_UNREACHED := daemon/node.c daemon/base/% daemon/rails/% daemon/monitor/% daemon/tenants/share.c \
+                  daemon/tenants/turns.c $(addprefix daemon/channels/,verbs/% gpu/% file/% tcp/carrier.c tcp/cipher.c) \
+                  $(addprefix daemon/config/,reload.c tables.c) $(addprefix daemon/engine/,loop.c timer.c trace.c) \
+                  $(addprefix daemon/control/,control.c json.c listener.c stop.c transfers.c) \
+                  $(addprefix daemon/peers/,dial.c keys.c knock.c listener.c peers.c ping.c ticker.c) \
+                  $(addprefix daemon/planner/,explain.c explain_text.c graph.c stripes.c) daemon/memory/pool.c \
+                  $(addprefix proto/,cause.c file.c heap.c names.c pair.c shm.c spin.c keyfile_cluster.c)
 FUZZ_PRODUCT   := $(wildcard proto/*.c proto/*/*.c daemon/*/*.c daemon/*/*/*.c) daemon/node.c
 FUZZ_REACHED   := $(filter-out $(FUZZ_UNREACHED),$(FUZZ_PRODUCT))
 FUZZ_SUPPORT   := $(filter-out %_fuzz.c,$(wildcard tests/fuzz/*.c))
 FUZZ_WRAPPED   := clock_gettime connect getaddrinfo random_fill work_start bufferevent_openssl_socket_new \
-                  keys_export keys_used getpwnam_r
+                  bufferevent_openssl_get_ssl SSL_write keys_export keys_used getpwnam_r
 
 # The rig's own branches are nothing to aim for.
 $(FUZZ_BUILD)/obj/%.o: %.c | $(PROTO_HEADERS)

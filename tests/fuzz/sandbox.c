@@ -102,6 +102,16 @@ struct bufferevent *__wrap_bufferevent_openssl_socket_new(struct event_base *eve
     return stream;
 }
 
+SSL *__wrap_bufferevent_openssl_get_ssl(struct bufferevent *stream)
+{
+    return (SSL *)stream;
+}
+
+int __wrap_SSL_write(SSL *ssl, const void *bytes, int size)
+{
+    return bufferevent_write((struct bufferevent *)ssl, bytes, (size_t)size) == 0 ? size : -1;
+}
+
 bool __wrap_keys_export(SSL *ssl, struct session_secret *secret)
 {
     (void)ssl;

@@ -141,6 +141,23 @@ static void sow_grant_messages(void)
     sow_steps();
 }
 
+static void sow_sweeps(void)
+{
+    struct grant_id ours = grant_of(SUBJECT_GRANT), theirs = grant_of(FAR_GRANT);
+    TELL(RESOLVE, resolve, Resolve, resolve, BYTES_OF(ours), 1);
+    TELL(SWEEP, sweep, Sweep, sweep, BYTES_OF(ours), 1, 1);
+    TELL(DRAIN, drain, Drain, drain, 1, BYTES_OF(theirs), .epoch = 2);
+    sow_steps();
+
+    add_step(STEP_STALL, STALL_PEER, NULL, 0);
+    REQUEST(.op = RING_COPY, .dst = FAR_PLAIN, .src = FAR_STAGED, .size = KIB);
+    add_step(STEP_WAIT, 0, NULL, 0);
+    ADD(STEP_TICKET, 0, (struct ticket){SESSION_ID, 9, WIRE_VERSION, CHANNEL_TCP});
+    add_step(STEP_WAIT, 0, NULL, 0);
+    TELL(SWEPT, swept, Sweep, sweep, BYTES_OF(theirs), 2, 2);
+    sow_steps();
+}
+
 static void sow_other_messages(void)
 {
     Peer__Visit *visit = BODY(Peer__Visit, peer__visit, "job", 1, 8);
@@ -183,4 +200,5 @@ void fuzz_sow(void)
     sow_grant_messages();
     sow_other_messages();
     invariant(counters->fences == 1);
+    sow_sweeps();
 }

@@ -29,13 +29,33 @@ static void flush(struct connection *connection)
     }
 }
 
+/* Its caller has let go already, or cannot report a failure. */
+static bool must_arrive(const Ctl__Call *body, size_t fd_count)
+{
+    switch (body->body_case) {
+    case CTL__CALL__BODY_RELEASE:
+    case CTL__CALL__BODY_REVOKE:
+    case CTL__CALL__BODY_UNPUBLISH:
+    case CTL__CALL__BODY_DEVICE:
+        return true;
+    case CTL__CALL__BODY_DEPOSIT:
+    case CTL__CALL__BODY_SET_QUEUE:
+        return fd_count == 0;
+    default:
+        return false;
+    }
+}
+
 int call_start(gpurdma_client *client, Ctl__Call *body, const int *fds, size_t fd_count, struct call *call)
 {
     struct connection *connection = &client->link.connection;
     if (connection->ended)
         return CALL_INTERRUPTED;
     body->serial = ++connection->serial;
-    struct outgoing *outgoing = outgoing_new(&body->base, fds, fd_count);
+    struct outgoing *outgoing;
+    while (!(outgoing = outgoing_new(&body->base, fds, fd_count)) && errno == ENOMEM &&
+           must_arrive(body, fd_count))
+        poll(NULL, 0, MESSAGE_RETRY_MS);
     if (!outgoing)
         return fail_system(errno, "prepare a message to the daemon");
     if (call) {
@@ -167,7 +187,8 @@ static void receive(gpurdma_client *client)
         struct message message;
         int status = message_read(&connection->reader, connection->socket, &ctl__reply__descriptor,
                                   MESSAGE_BYTES_MAX, &message);
-        if (status == -EAGAIN)
+        connection->starved = status == -ENOMEM;
+        if (status == -EAGAIN || connection->starved)
             break;
         if (status < 0)
             end_connection(client, &sequels);
@@ -189,7 +210,13 @@ void connection_pump(gpurdma_client *client, int timeout_ms)
         {.fd = connection->socket, .events = list_empty(&connection->outgoing) ? POLLIN : POLLIN | POLLOUT},
         {.fd = connection->wake, .events = POLLIN},
     };
+    bool starved = connection->starved;
     pthread_mutex_unlock(&client->mutex);
+    if (starved) {
+        poll(NULL, 0, MESSAGE_RETRY_MS);
+        receive(client);
+        return;
+    }
     if (poll(polled, ARRAY_SIZE(polled), timeout_ms) <= 0)
         return;
     eventfd_t count;

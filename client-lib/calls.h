@@ -26,6 +26,7 @@ struct connection {
     int wake;   /* an eventfd that interrupts connection_pump; it outlives the socket */
     bool ended;
     bool pumped_by_caller; /* it is being set up, by the only thread that makes calls */
+    bool starved;          /* a reply waits for memory. Hanging up instead could lose the Goodbye */
     bool said_goodbye;
     uint32_t wait_ms; /* of the Goodbye */
     uint64_t serial;

@@ -43,13 +43,19 @@ static void reset_rings(struct requests *requests)
     __atomic_store_n(&rings->daemon_asleep, 0, __ATOMIC_SEQ_CST);
 }
 
+/* Signal waits read it without the lock. */
+static void set_mode(struct requests *requests, enum request_mode mode)
+{
+    __atomic_store_n(&requests->mode, mode, __ATOMIC_RELAXED);
+}
+
 void outage_begin(struct requests *requests, bool crashed)
 {
     yield_lock(&requests->lock);
     requests_reap(requests);
     reset_rings(requests);
     if (requests->mode == REQUESTS_LIVE)
-        requests->mode = crashed ? REQUESTS_REFUSED : REQUESTS_PARKED;
+        set_mode(requests, crashed ? REQUESTS_REFUSED : REQUESTS_PARKED);
     for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1)) {
         if (ring_plain_part(requests->rings, i)->op == RING_CLOSE_LEASE)
             requests_end(requests, i, CAUSE_NONE, 0); /* the next daemon will not hear of the lease */
@@ -95,7 +101,7 @@ void outage_release(struct requests *requests, uint32_t handle)
 void outage_give_up(struct requests *requests)
 {
     yield_lock(&requests->lock);
-    requests->mode = REQUESTS_REFUSED;
+    set_mode(requests, REQUESTS_REFUSED);
     for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1))
         requests_end(requests, i, CAUSE_DAEMON_LOST, 0);
     requests_wake(requests);
@@ -129,7 +135,7 @@ static int compare_fan_outs(const void *left, const void *right, void *rings)
 void outage_end(struct requests *requests, const struct handles *handles)
 {
     yield_lock(&requests->lock);
-    requests->mode = REQUESTS_LIVE;
+    set_mode(requests, REQUESTS_LIVE);
     for (uint32_t i = next_running(requests, 0); i < RING_SLOTS; i = next_running(requests, i + 1)) {
         enum cause cause = lost_region(requests, i, handles);
         if (cause)

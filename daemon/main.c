@@ -5,6 +5,7 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include "daemon/base/event_memory.h"
 #include "daemon/base/log.h"
 #include "daemon/config/reload.h"
 #include "daemon/control/control.h"
@@ -41,12 +42,17 @@ static void raise_limit(int resource)
     }
 }
 
-static void serve(struct node *node)
+static int catch_signals(struct node *node, struct event **signals, struct failure *failure)
 {
-    struct event *signals[ARRAY_SIZE(handled_signals)];
-    for (size_t i = 0; i < ARRAY_SIZE(signals); i++)
-        if ((signals[i] = evsignal_new(node->events, handled_signals[i], handle_signal, node)))
-            event_add(signals[i], NULL);
+    for (size_t i = 0; i < ARRAY_SIZE(handled_signals); i++)
+        if (!(signals[i] = evsignal_new(node->events, handled_signals[i], handle_signal, node)) ||
+            event_add(signals[i], NULL) < 0)
+            return failure_set(failure, CAUSE_NO_MEMORY, "cannot catch signals: out of memory");
+    return 0;
+}
+
+static void serve(struct node *node, struct event **signals)
+{
     if (*node->listen)
         log_info("serving %s, and peers on %s with %u RDMA rails", node->options.socket, node->listen,
                  node->rail_count);
@@ -56,9 +62,8 @@ static void serve(struct node *node)
     sd_notifyf(false, "READY=1\nSTATUS=Serving %s, with %u RDMA rails",
                *node->listen ? node->listen : "this node only", node->rail_count);
     event_base_dispatch(node->events);
-    for (size_t i = 0; i < ARRAY_SIZE(signals); i++) {
-        if (signals[i])
-            event_free(signals[i]);
+    for (size_t i = 0; i < ARRAY_SIZE(handled_signals); i++) {
+        event_free(signals[i]);
         signal(handled_signals[i], SIG_IGN);
     }
 }
@@ -68,6 +73,7 @@ int main(int argc, char **argv)
     static struct node node = {.lock = PTHREAD_MUTEX_INITIALIZER};
     static struct watchdog watchdog;
     log_open();
+    event_memory_open();
     options_read(&node.options, argc, argv);
     signal(SIGHUP, SIG_IGN); /* until there is something to reload */
     signal(SIGPIPE, SIG_IGN);
@@ -76,15 +82,17 @@ int main(int argc, char **argv)
     raise_limit(RLIMIT_MEMLOCK);
 
     struct failure failure;
+    struct event *signals[ARRAY_SIZE(handled_signals)];
     node_lock(&node);
-    if (node_open(&node, &failure) < 0 || node_start(&node, &failure) < 0) {
+    if (node_open(&node, &failure) < 0 || node_start(&node, &failure) < 0 ||
+        catch_signals(&node, signals, &failure) < 0) {
         log_error("%s", failure.text);
         control_stop_listening(&node);
         return EXIT_FAILURE;
     }
     watchdog_start(&watchdog, &node);
     node_unlock(&node);
-    serve(&node);
+    serve(&node, signals);
     if (!node.control->stopped_cleanly)
         _exit(EXIT_FAILURE); /* something is stuck, and would hold up an orderly end */
     node_close(&node);

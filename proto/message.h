@@ -12,6 +12,7 @@
 #define CONTROL_VERSION_OLDEST 1U
 #define MESSAGE_BYTES_MAX (64 * MIB)
 #define MESSAGE_FDS_MAX 16384U
+#define MESSAGE_RETRY_MS 5
 
 struct message_header {
     uint32_t bytes;
@@ -42,7 +43,8 @@ struct message_reader {
 };
 
 /* Reads towards one message of at most limit bytes, blocking only if the socket does. Returns 0 with the
- * message, -EAGAIN, -ECONNRESET at the end of the stream, -EBADMSG, or another negative errno. */
+ * message, -EAGAIN, -ECONNRESET at the end of the stream, -EBADMSG, or another negative errno. After
+ * -ENOMEM nothing is lost: call it again after MESSAGE_RETRY_MS, whether or not the socket is readable. */
 int message_read(struct message_reader *reader, int socket, const ProtobufCMessageDescriptor *type,
                  size_t limit, struct message *message);
 void message_reader_free(struct message_reader *reader);

@@ -82,13 +82,14 @@ static int call(const struct side *side, const char *text)
     check(gpurdma_peer_of(side->endpoint, &address, &server));
     for (size_t bytes = 8, fill = 1; bytes <= LARGEST; bytes *= 8, fill++) {
         double began = 0;
+        int rounds = bytes < LARGEST ? ROUNDS : 2;
         memset(side->out, (int)fill, bytes);
-        for (int round = -1; round < ROUNDS; round++) { /* the first warms up */
+        for (int round = -1; round < rounds; round++) { /* the first warms up */
             began = round == 0 ? seconds() : began;
             send_now(side, server, ECHO, side->out, bytes);
             receive_now(side, server);
         }
-        printf("%9zu bytes: %10.1f us\n", bytes, (seconds() - began) * 1e6 / ROUNDS / 2);
+        printf("%9zu bytes: %10.1f us\n", bytes, (seconds() - began) * 1e6 / rounds / 2);
         if (memcmp(side->in, side->out, bytes) != 0) {
             fputs("messages: the echo differs\n", stderr);
             return EXIT_FAILURE;

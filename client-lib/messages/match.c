@@ -2,8 +2,7 @@
 
 #include <stdlib.h>
 
-#define HASH_NONFATAL_OOM 1 /* what cannot be hashed is searched in order */
-#include <uthash.h>
+#include "proto/hash.h"
 
 #define SHORT_QUEUE 8 /* is quicker to search than to hash */
 

@@ -1,12 +1,10 @@
 /* What an endpoint knows of another, and the numbers by which the program names those. */
 #pragma once
 
-#define HASH_NONFATAL_OOM 1
-#include <uthash.h>
-
 #include "client-lib/messages/records.h"
 #include "client-lib/pairs/pair.h"
 #include "client-lib/progress/local.h"
+#include "proto/hash.h"
 
 /* What this side may send, and has sent. */
 struct allowance {

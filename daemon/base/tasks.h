@@ -43,7 +43,8 @@ struct work {
     void (*done)(struct work *work); /* then on the control thread, with it; may free the work */
 };
 
-/* Threads come with demand and go when idle, so that one slow piece of work holds up no other. */
+/* Threads come with demand and go when idle, so that one slow piece of work holds up no other. One stays,
+ * so that work is done even when no thread can be started. */
 struct workers {
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -53,6 +54,7 @@ struct workers {
 };
 
 void workers_open(struct node *node);
+int workers_start(struct node *node);
 /* Without the lock. Waits for work that has begun. */
 void workers_close(struct node *node);
 void work_start(struct node *node, struct work *work, void (*run)(struct work *),

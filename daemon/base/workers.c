@@ -20,9 +20,14 @@ static struct work *next_work(struct workers *workers)
     until.tv_sec += IDLE_SECONDS;
 
     workers->idle++;
-    while (!workers->queued && !workers->closing &&
-           pthread_cond_clockwait(&workers->changed, &workers->lock, CLOCK_MONOTONIC, &until) != ETIMEDOUT)
-        ;
+    while (!workers->queued && !workers->closing) {
+        if (workers->threads == 1)
+            pthread_cond_wait(&workers->changed, &workers->lock);
+        else if (pthread_cond_clockwait(&workers->changed, &workers->lock, CLOCK_MONOTONIC, &until) ==
+                     ETIMEDOUT &&
+                 workers->threads > 1)
+            break;
+    }
     workers->idle--;
     if (!workers->queued)
         return NULL;
@@ -51,12 +56,33 @@ static void *run_worker(void *argument)
     return NULL;
 }
 
+/* With the workers' lock. */
+static int add_worker(struct node *node)
+{
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, run_worker, node);
+    if (!error) {
+        pthread_detach(thread);
+        node->workers.threads++;
+    }
+    return -error;
+}
+
 void workers_open(struct node *node)
 {
     struct workers *workers = &node->workers;
     pthread_mutex_init(&workers->lock, NULL);
     pthread_cond_init(&workers->changed, NULL);
     list_init(&workers->queue);
+}
+
+int workers_start(struct node *node)
+{
+    struct workers *workers = &node->workers;
+    pthread_mutex_lock(&workers->lock);
+    int status = add_worker(node);
+    pthread_mutex_unlock(&workers->lock);
+    return status;
 }
 
 void workers_close(struct node *node)
@@ -80,14 +106,8 @@ void work_start(struct node *node, struct work *work, void (*run)(struct work *)
     pthread_mutex_lock(&workers->lock);
     list_append(&workers->queue, &work->finished.link);
     workers->queued++;
-    pthread_t thread;
-    if (workers->queued <= workers->idle || workers->threads == WORKERS_MAX) {
-        pthread_cond_signal(&workers->changed);
-    } else if (pthread_create(&thread, NULL, run_worker, node) == 0) {
-        pthread_detach(thread);
-        workers->threads++;
-    } else {
+    pthread_cond_signal(&workers->changed);
+    if (workers->queued > workers->idle && workers->threads < WORKERS_MAX && add_worker(node) < 0)
         log_warning("cannot start a worker thread, so set-up waits; raise TasksMax= (ulimit -u)");
-    }
     pthread_mutex_unlock(&workers->lock);
 }

@@ -99,7 +99,7 @@ static enum cause locate(struct node *node, const char *text, struct token *toke
         return CAUSE_OTHER_CLUSTER;
     struct link *link = link_get(node, &token->node, token->address);
     if (!link)
-        return CAUSE_QUOTA;
+        return link_refusal(node);
     return (*grant = attached_get(link, &token->grant)) ? CAUSE_NONE : CAUSE_NO_MEMORY;
 }
 

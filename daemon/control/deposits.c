@@ -3,11 +3,11 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <uthash.h>
 
 #include "daemon/control/call.h"
 #include "daemon/control/control.h"
 #include "daemon/control/socket.h"
+#include "proto/hash.h"
 
 #define SECRET_BYTES 16
 #define DEPOSIT_DESCRIPTORS_MAX 64U
@@ -88,15 +88,18 @@ static void keep(const struct call *call, struct failure *failure)
     struct client *client = call->client;
     size_t count = call->message->fd_count;
     struct deposit *deposit = calloc(1, sizeof(*deposit) + count * sizeof(int));
-    if (!deposit) {
+    if (deposit) {
+        deposit->key = key_of(client, call->body->deposit);
+        HASH_ADD(hh, client->node->control->deposits, key, sizeof(deposit->key), deposit);
+    }
+    if (!deposit || !deposit->hh.tbl) {
+        free(deposit);
         failure_set(failure, CAUSE_NO_MEMORY, "%s", cause_text(CAUSE_NO_MEMORY));
         return;
     }
-    deposit->key = key_of(client, call->body->deposit);
     deposit->owner = client;
     for (; deposit->count < count; deposit->count++)
         deposit->fds[deposit->count] = message_take_fd(call->message, deposit->count);
-    HASH_ADD(hh, client->node->control->deposits, key, sizeof(deposit->key), deposit);
     list_append(&client->deposits, &deposit->in_client);
     client->deposited += count;
     client->descriptors += count;

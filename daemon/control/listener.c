@@ -16,11 +16,16 @@
 #include "daemon/base/log.h"
 #include "daemon/control/control.h"
 #include "daemon/control/socket.h"
+#include "daemon/peers/alarm.h"
+
+#define ACCEPT_PAUSE (200 * MILLISECOND)
 
 static void resume_accepting(evutil_socket_t fd, short what, void *argument)
 {
     (void)fd, (void)what;
-    event_add(((struct listening *)argument)->accepting, NULL);
+    struct listening *listening = argument;
+    if (event_add(listening->accepting, NULL) < 0)
+        alarm_set(listening->retrying, ACCEPT_PAUSE);
 }
 
 static void accept_client(evutil_socket_t listener, short what, void *argument)
@@ -33,7 +38,7 @@ static void accept_client(evutil_socket_t listener, short what, void *argument)
     } else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
         log_warning("cannot accept clients for now: %m; raise LimitNOFILE= (ulimit -n)");
         event_del(listening->accepting);
-        event_add(listening->retrying, &(struct timeval){.tv_sec = 1});
+        alarm_set(listening->retrying, ACCEPT_PAUSE);
     }
 }
 

@@ -21,11 +21,13 @@ struct client_socket {
     struct event *readable, *writable, *death;
     struct message_reader reader;
     struct list sending;
-    bool ended; /* the client is gone */
+    bool ended;   /* the client is gone */
+    bool starved; /* its call waits for memory */
 
     /* With the lock. */
     struct list outbox;
     struct task attending;
+    struct timer pause; /* for want of memory */
     bool hanging_up;
 };
 
@@ -58,10 +60,11 @@ static void free_socket(struct client_socket *socket)
     free(socket);
 }
 
+/* A client that has shut only its sending half waits for the Goodbye. */
 static void write_messages(struct client_socket *socket)
 {
     for (struct outgoing *message; (message = list_first(&socket->sending, struct outgoing, link));) {
-        int status = socket->ended ? -EPIPE : outgoing_send(message, socket->fd);
+        int status = outgoing_send(message, socket->fd);
         if (status == -EAGAIN)
             return;
         socket->ended |= status < 0;
@@ -70,12 +73,23 @@ static void write_messages(struct client_socket *socket)
     }
 }
 
-static void want(struct event *event, bool wanted)
+static void end_pause(struct timer *timer)
 {
-    if (event && wanted)
-        event_add(event, NULL);
-    else if (event)
+    socket_resume(container_of(timer, struct client_socket, pause)->client);
+}
+
+static void await_memory(struct client_socket *socket)
+{
+    struct node *node = socket->client->node;
+    timer_set(node, &socket->pause, node->now + MESSAGE_RETRY_MS * MILLISECOND);
+}
+
+static void want(struct client_socket *socket, struct event *event, bool wanted)
+{
+    if (event && !wanted)
         event_del(event);
+    else if (event && event_add(event, NULL) < 0)
+        await_memory(socket);
 }
 
 /* Brings the socket in line with the client's state. It drops the lock for a while, and may free the socket.
@@ -94,6 +108,7 @@ static void attend(struct task *task)
 
     if (hanging_up) {
         task_cancel(task);
+        timer_clear(client->node, &socket->pause);
         client->socket = NULL;
         free_socket(socket);
         client_unref(client);
@@ -101,9 +116,12 @@ static void attend(struct task *task)
     }
     if (socket->ended)
         client_close(client, true);
-    want(socket->readable, !socket->ended && may_read(socket));
-    want(socket->writable, !list_empty(&socket->sending));
-    want(socket->death, !socket->ended);
+    bool reads = !socket->ended && may_read(socket) && !timer_is_set(&socket->pause);
+    if (reads && socket->starved)
+        event_active(socket->readable, EV_READ, 0);
+    want(socket, socket->readable, reads);
+    want(socket, socket->writable, !list_empty(&socket->sending));
+    want(socket, socket->death, !socket->ended);
 }
 
 /* Returns whether to read on. */
@@ -112,6 +130,7 @@ static bool read_call(struct client_socket *socket)
     struct client *client = socket->client;
     struct message message;
     int status = message_read(&socket->reader, socket->fd, &ctl__call__descriptor, CALL_BYTES_MAX, &message);
+    socket->starved = status == -ENOMEM;
     if (status == -EAGAIN)
         return false;
 
@@ -120,6 +139,8 @@ static bool read_call(struct client_socket *socket)
         call_dispatch(client, &message);
     else if (status == -ECONNRESET)
         socket->ended = true;
+    else if (socket->starved)
+        await_memory(socket);
     else if (status < 0)
         client_expel(client, "it sent a message that is malformed or too large");
     /* A report is costly, so it ends the client's turn. */
@@ -164,6 +185,7 @@ void socket_serve(struct node *node, int fd, struct listening *arrived_on)
         return;
     }
     socket->fd = fd;
+    socket->pause.fire = end_pause;
     socket->pidfd = open_pidfd(fd, peer.pid);
     list_init(&socket->sending);
     list_init(&socket->outbox);
@@ -174,8 +196,8 @@ void socket_serve(struct node *node, int fd, struct listening *arrived_on)
         socket->death = event_new(node->events, socket->pidfd, EV_READ | EV_PERSIST, handle_event, socket);
 
     node_lock(node);
-    struct client *client =
-        socket->readable && socket->writable ? client_new(node, arrived_on, peer.pid, peer.uid) : NULL;
+    bool watched = socket->readable && socket->writable && (socket->pidfd < 0 || socket->death);
+    struct client *client = watched ? client_new(node, arrived_on, peer.pid, peer.uid) : NULL;
     if (client) {
         socket->client = client_ref(client);
         client->socket = socket;
@@ -186,17 +208,20 @@ void socket_serve(struct node *node, int fd, struct listening *arrived_on)
     node_unlock(node);
 }
 
+static bool enqueue(struct client *client, const Ctl__Reply *reply, const int *fds, size_t fd_count)
+{
+    struct outgoing *message = outgoing_new(&reply->base, fds, fd_count);
+    if (message) {
+        list_append(&client->socket->outbox, &message->link);
+        socket_resume(client);
+    }
+    return message;
+}
+
 void socket_send(struct client *client, const Ctl__Reply *reply, const int *fds, size_t fd_count)
 {
-    if (!client->socket)
-        return;
-    struct outgoing *message = outgoing_new(&reply->base, fds, fd_count);
-    if (!message) {
+    if (client->socket && !enqueue(client, reply, fds, fd_count))
         client_expel(client, "the daemon has no memory or descriptors for a reply");
-        return;
-    }
-    list_append(&client->socket->outbox, &message->link);
-    socket_resume(client);
 }
 
 int socket_pidfd(const struct client *client)
@@ -210,9 +235,9 @@ void socket_resume(struct client *client)
         control_post(client->node, &client->socket->attending);
 }
 
-void socket_hang_up(struct client *client)
+bool socket_hang_up(struct client *client, const Ctl__Reply *last_words)
 {
-    if (client->socket)
-        client->socket->hanging_up = true;
-    socket_resume(client);
+    if (!client->socket)
+        return true;
+    return client->socket->hanging_up = enqueue(client, last_words, NULL, 0);
 }

@@ -12,5 +12,6 @@ void socket_send(struct client *client, const Ctl__Reply *reply, const int *fds,
 int socket_pidfd(const struct client *client);
 /* A reason not to read calls may have gone. */
 void socket_resume(struct client *client);
-/* Sends what the socket will take at once, and closes it. */
-void socket_hang_up(struct client *client);
+/* Sends what the socket will take at once, and closes it. Returns false, having done nothing, if there is no
+ * memory for the last words. */
+bool socket_hang_up(struct client *client, const Ctl__Reply *last_words);

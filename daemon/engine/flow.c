@@ -157,6 +157,10 @@ struct flow *flow_get(struct client *client, const struct grant *other)
         task_init(&flow->issuing, issue);
         task_init(&flow->resuming, resume);
         HASH_ADD(hh, client->flows, key, sizeof(key), flow);
+        if (!flow->hh.tbl) {
+            free(flow);
+            return NULL;
+        }
     }
     flow->load = other && other->link ? &other->link->ledger.load : &client->node->engine.load;
     if (!flow->refs && client->tenant && !(flow->share = share_get(client->tenant, flow->load, key.link)))

@@ -116,7 +116,12 @@ enum cause grant_open(struct client *client, const struct grant_id *id, const st
         return CAUSE_QUOTA;
 
     struct grant *grant = grant_new(node, id);
-    if (!grant || !(grant->members = calloc(count, sizeof(*grant->members)))) {
+    if (!grant)
+        return CAUSE_NO_MEMORY;
+    if ((grant->members = calloc(count, sizeof(*grant->members))))
+        HASH_ADD(hh, node->registry->grants, id, sizeof(grant->id), grant);
+    if (!grant->hh.tbl) {
+        free(grant->members);
         free(grant);
         return CAUSE_NO_MEMORY;
     }
@@ -134,7 +139,6 @@ enum cause grant_open(struct client *client, const struct grant_id *id, const st
     }
     if (old)
         forget_closed(node->registry, old);
-    HASH_ADD(hh, node->registry->grants, id, sizeof(grant->id), grant);
     list_append(&client->grants, &grant->place);
     client->granted_members += count;
     node->registry->open_count++;

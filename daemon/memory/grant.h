@@ -2,9 +2,8 @@
  * remote/attached.h). */
 #pragma once
 
-#include <uthash.h>
-
 #include "daemon/memory/region.h"
+#include "proto/hash.h"
 
 #define CLIENT_GRANTS_MAX (1U << 20) /* counted in members */
 #define CLIENT_LEASES_MAX (1U << 20)

@@ -47,6 +47,10 @@ enum cause lease_open(struct client *client, uint64_t id)
     gate_init(&lease->gate);
     waiter_init(&lease->closing, finish_closing);
     HASH_ADD(hh, client->node->registry->leases, id, sizeof(lease->id), lease);
+    if (!lease->hh.tbl) {
+        free(lease);
+        return CAUSE_NO_MEMORY;
+    }
     list_append(&client->leases, &lease->in_client);
     client->lease_count++;
     return CAUSE_NONE;

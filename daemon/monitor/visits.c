@@ -1,13 +1,12 @@
 #include "daemon/monitor/visits.h"
 
-#define HASH_NONFATAL_OOM 1
 #include <stdio.h>
-#include <uthash.h>
 
 #include "daemon/control/client.h"
 #include "daemon/control/json.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/peers/link.h"
+#include "proto/hash.h"
 #include "proto/text.h"
 
 #define TELL_EVERY (500 * MILLISECOND)

@@ -1,7 +1,6 @@
 /* Clients' lookups. One waits in this node's table, on a link, or at a site: an address that is pinged until
  * it tells which node is there. When its time is up it takes a last look, so that "no such name" is always
  * the word of the daemon that would have the name. */
-#define HASH_NONFATAL_OOM 1
 #include <stdio.h>
 
 #include "daemon/control/call.h"
@@ -155,7 +154,7 @@ static void seek_on_node(struct lookup *lookup, const struct node_id *id)
     }
     struct link *link = link_get(node, id, lookup->address);
     if (!link) {
-        lookup_refuse(lookup, CAUSE_QUOTA);
+        lookup_refuse(lookup, link_refusal(node));
         return;
     }
     memcpy(link->ledger.names.alias, lookup->address, sizeof(lookup->address));

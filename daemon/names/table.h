@@ -1,10 +1,8 @@
 /* This node's names, and those who wait for them. */
 #pragma once
 
-#define HASH_NONFATAL_OOM 1
-#include <uthash.h>
-
 #include "daemon/control/client.h"
+#include "proto/hash.h"
 
 /* Who asks for which name. An asker sees a name exactly if its key is the publisher's. */
 struct name_key {

@@ -18,9 +18,12 @@ void mirror_free(struct mirror *mirror)
 {
     struct port *port = mirror->port;
     trunk_remove(mirror);
-    HASH_DELETE(in_handles, port->node->pairs->by_handle, mirror);
-    HASH_DELETE(in_addresses, port->by_address, mirror);
-    HASH_DELETE(in_slots, port->by_slot, mirror);
+    if (mirror->in_handles.tbl)
+        HASH_DELETE(in_handles, port->node->pairs->by_handle, mirror);
+    if (mirror->in_addresses.tbl)
+        HASH_DELETE(in_addresses, port->by_address, mirror);
+    if (mirror->in_slots.tbl)
+        HASH_DELETE(in_slots, port->by_slot, mirror);
     if (port->client) {
         port->client->mirror_count--;
         tenant_refund(port->client->tenant, QUOTA_PINNED_BYTES, MIRROR_BYTES);
@@ -83,7 +86,7 @@ static enum cause read_slot(struct mirror *mirror)
                : CAUSE_QUOTA;
 }
 
-static void enter_tables(struct mirror *mirror)
+static bool enter_tables(struct mirror *mirror)
 {
     struct port *port = mirror->port;
     struct mirror *before;
@@ -97,6 +100,7 @@ static void enter_tables(struct mirror *mirror)
     HASH_ADD(in_slots, port->by_slot, slot, sizeof(mirror->slot), mirror);
     port->client->mirror_count++;
     tenant_charge(port->client->tenant, QUOTA_PINNED_BYTES, MIRROR_BYTES);
+    return mirror->in_handles.tbl && mirror->in_addresses.tbl && mirror->in_slots.tbl;
 }
 
 static struct mirror *adopt(struct port *port, uint32_t slot)
@@ -119,8 +123,10 @@ static struct mirror *adopt(struct port *port, uint32_t slot)
         end_slot(port, slot, words, cause);
         return NULL;
     }
-    enter_tables(mirror);
-    return mirror;
+    if (enter_tables(mirror))
+        return mirror;
+    mirror_end(mirror, CAUSE_NO_MEMORY);
+    return NULL;
 }
 
 static void attend(struct mirror *mirror)

@@ -2,11 +2,10 @@
  * node, and a trunk all the mirrors on one link. */
 #pragma once
 
-#include <uthash.h>
-
 #include "daemon/pairs/pairs.h"
 #include "daemon/peers/link.h"
 #include "daemon/tenants/tenant.h"
+#include "proto/hash.h"
 #include "proto/pair.h"
 #include "proto/pair_wire.h"
 

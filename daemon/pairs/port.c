@@ -241,7 +241,10 @@ static struct port *make_port(const struct call *call, const struct endpoint_add
                           .words = shm_map(call->message->fds[0], 0, PORT_BYTES),
                           .line = {call->message->fds[1], read_line},
                           .linger.fire = end_lingering};
-    if (!port->words || engine_watch(node, &port->line, EPOLLIN) < 0) {
+    if (port->words && engine_watch(node, &port->line, EPOLLIN) == 0)
+        HASH_ADD(hh, node->pairs->by_id, address.endpoint, sizeof(address->endpoint), port);
+    if (!port->hh.tbl) {
+        engine_unwatch(node, &port->line);
         if (port->words)
             munmap(port->words, PORT_BYTES);
         free(port);
@@ -252,7 +255,6 @@ static struct port *make_port(const struct call *call, const struct endpoint_add
     madvise(port->words, PORT_BYTES, MADV_NOHUGEPAGE);
     madvise(port->words, PORT_BYTES, MADV_DONTDUMP);
     poller_init(&port->poller, poll_port, arm_port);
-    HASH_ADD(hh, node->pairs->by_id, address.endpoint, sizeof(address->endpoint), port);
     list_append(&node->pairs->ports, &port->in_pairs);
     node->pairs->port_count++;
     list_append(&call->client->ports, &port->in_client);

@@ -144,7 +144,7 @@ enum cause trunk_add(struct mirror *mirror)
     address_daemon(&mirror->address, address);
     struct link *link = link_get(mirror->port->node, &mirror->address.node, address);
     if (!link)
-        return CAUSE_QUOTA;
+        return link_refusal(mirror->port->node);
     if (!link->ledger.trunk && !(link->ledger.trunk = trunk_new(link)))
         return CAUSE_NO_MEMORY;
     mirror->trunk = link->ledger.trunk;

@@ -14,6 +14,11 @@ struct pair {
 
 static struct pair pair_new(const struct setting *setting, unsigned queues, unsigned depth)
 {
+#ifdef __SANITIZE_THREAD__
+    if (setting->near == MEMORY_MALLOC)
+        skip_because(
+            "only the daemon orders posting threads and the staged server, out of ThreadSanitizer's sight");
+#endif
     const char *limit = scoped_text("%u", setting->limits_ms ?: PATIENCE_MS / 2);
     struct daemon_options options = {.arguments = WORDS("--peer-timeout", limit, "--restart-wait", limit)};
     struct pair pair = {.near_daemon = daemon_start(&options)};

@@ -16,10 +16,24 @@
 #include "daemon/pairs/pairs.h"
 #include "daemon/planner/plan.h"
 
+#define CALLBACKS_EACH_TURN 1024
+
 static int open_part(int status, const char *part, struct failure *failure)
 {
     return status < 0 ? failure_set(failure, CAUSE_NO_MEMORY, "cannot set up %s: %s", part, strerror(-status))
                       : 0;
+}
+
+/* It looks at its sockets now and then, even if alarm_set keeps an event active. */
+static struct event_base *new_event_base(void)
+{
+    struct event_config *config = event_config_new();
+    if (!config)
+        return NULL;
+    event_config_set_max_dispatch_interval(config, NULL, CALLBACKS_EACH_TURN, 0);
+    struct event_base *events = event_base_new_with_config(config);
+    event_config_free(config);
+    return events;
 }
 
 int node_open(struct node *node, struct failure *failure)
@@ -30,7 +44,7 @@ int node_open(struct node *node, struct failure *failure)
     index_init(&node->index);
     workers_open(node);
     node->started = node->now;
-    if (!(node->events = event_base_new()) || !(node->pool = calloc(1, sizeof(*node->pool)))) {
+    if (!(node->events = new_event_base()) || !(node->pool = calloc(1, sizeof(*node->pool)))) {
         failure_set(failure, CAUSE_NO_MEMORY, "out of memory or descriptors");
         return -1;
     }
@@ -51,6 +65,8 @@ int node_open(struct node *node, struct failure *failure)
 
 int node_start(struct node *node, struct failure *failure)
 {
+    if (open_part(workers_start(node), "a worker thread", failure))
+        return -1;
     return open_part(engine_start(node), "the engine's thread", failure) ?: nics_start(node, failure);
 }
 

@@ -150,13 +150,20 @@ static int read_body(struct message_reader *reader, int socket)
     return -EBADMSG;
 }
 
-static void *allocate_within(void *budget, size_t size)
+struct budget {
+    size_t left;
+    bool starved;
+};
+
+static void *allocate_within(void *context, size_t size)
 {
-    size_t *left = budget;
-    if (size > *left)
+    struct budget *budget = context;
+    if (size > budget->left)
         return NULL;
-    *left -= size;
-    return malloc(size);
+    budget->left -= size;
+    void *block = malloc(size);
+    budget->starved |= !block;
+    return block;
 }
 
 static void release(void *budget, void *pointer)
@@ -168,11 +175,11 @@ static void release(void *budget, void *pointer)
 static int hand_over(struct message_reader *reader, const ProtobufCMessageDescriptor *type,
                      struct message *message)
 {
-    size_t budget = UNPACKED_EXCESS_MAX + 2 * (size_t)reader->header.bytes;
+    struct budget budget = {.left = UNPACKED_EXCESS_MAX + 2 * (size_t)reader->header.bytes};
     ProtobufCAllocator allocator = {allocate_within, release, &budget};
     ProtobufCMessage *body = protobuf_c_message_unpack(type, &allocator, reader->header.bytes, reader->bytes);
     if (!body)
-        return -EBADMSG;
+        return budget.starved ? -ENOMEM : -EBADMSG;
     *message = (struct message){body, reader->fds, reader->fd_count, reader->fds_lost};
     reader->fds = NULL;
     reader->fd_count = 0;
@@ -187,7 +194,7 @@ int message_read(struct message_reader *reader, int socket, const ProtobufCMessa
         error = read_body(reader, socket);
     if (!error)
         error = hand_over(reader, type, message);
-    if (error != -EAGAIN)
+    if (error != -EAGAIN && error != -ENOMEM)
         message_reader_free(reader);
     return error;
 }

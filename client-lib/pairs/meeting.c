@@ -56,8 +56,8 @@ void meeting_attend(struct pair_state *state)
     if (!abandoned)
         return;
     if (state->met || !state->known) {
-        bool broke = shared_load(&pair->other->closed) == CAUSE_PROTOCOL;
-        pair_end(state, broke ? CAUSE_PROTOCOL : CAUSE_ENDPOINT_GONE);
+        uint32_t why = shared_load(&pair->other->closed);
+        pair_end(state, why == CAUSE_PROTOCOL || why == CAUSE_NO_MEMORY ? why : CAUSE_ENDPOINT_GONE);
     } else { /* nothing has been read, so the records move on to the next meeting */
         meeting_leave(state, CAUSE_NONE);
         port_ask_later(state);

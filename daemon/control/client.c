@@ -41,7 +41,8 @@ static bool is_released(const struct client *client)
            (!bounce || bounce->released);
 }
 
-static void say_last_words(struct client *client)
+/* Without them, a library would wait for this daemon's death. */
+static bool say_last_words(struct client *client)
 {
     Ctl__Reply reply = CTL__REPLY__INIT;
     Ctl__Goodbye goodbye = CTL__GOODBYE__INIT;
@@ -53,8 +54,12 @@ static void say_last_words(struct client *client)
         goodbye.kicked = client->kicked;
         reply.goodbye = &goodbye;
     }
-    socket_send(client, &reply, NULL, 0);
-    socket_hang_up(client);
+    return socket_hang_up(client, &reply);
+}
+
+static void look_again(struct timer *timer)
+{
+    engine_changed(container_of(timer, struct client, greeting)->node);
 }
 
 static void finish_closing(struct waiter *waiter)
@@ -68,11 +73,16 @@ static void finish_closing(struct waiter *waiter)
         engine_wait(node, waiter);
         return;
     }
+    if (!say_last_words(client)) {
+        client->greeting.fire = look_again;
+        timer_set(node, &client->greeting, node->now + MESSAGE_RETRY_MS * MILLISECOND);
+        engine_wait(node, waiter);
+        return;
+    }
     intake_close(client);
     for (unsigned quota = 0; quota < QUOTA_COUNT; quota++)
         tenant_refund(client->tenant, quota, client->charged[quota]);
     usage_retire(client);
-    say_last_words(client);
     client->closed = true;
     task_cancel(&client->expulsion);
     timer_clear(node, &client->greeting);

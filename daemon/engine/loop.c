@@ -345,8 +345,9 @@ int engine_open(struct node *node)
     list_init(&engine->finished_ops);
     list_init(&engine->deferred);
     list_init(&engine->postponed);
-    engine->epoll = epoll_create1(EPOLL_CLOEXEC);
-    engine->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if ((engine->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
+        (engine->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
+        return -errno;
     /* Edge-triggered, so that it never has to be read. */
     struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.fd = engine->wake_fd};
     return epoll_ctl(engine->epoll, EPOLL_CTL_ADD, engine->wake_fd, &event) < 0 ? -errno : 0;

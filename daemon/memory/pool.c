@@ -12,6 +12,7 @@
 struct making {
     struct work work;
     struct node *node;
+    uint64_t wanted_bytes;
     struct region *region;
     struct failure failure;
 };
@@ -46,7 +47,7 @@ static void make(struct work *work)
 {
     struct making *making = container_of(work, struct making, work);
     const uint64_t step = 2 * POOL_SLOT_BYTES;
-    for (uint64_t size = making->node->options.staging_bytes / step * step;; size = size / 2 / step * step) {
+    for (uint64_t size = making->wanted_bytes / step * step;; size = size / 2 / step * step) {
         making->region = try_size(making->node, size, &making->failure);
         if (making->region || making->failure.cause != CAUSE_MEMLOCK || size <= step)
             return;
@@ -82,6 +83,7 @@ void pool_make(struct node *node)
         return;
     }
     making->node = node;
+    making->wanted_bytes = node->options.staging_bytes;
     node->pool->being_made = true;
     work_start(node, &making->work, make, install);
 }

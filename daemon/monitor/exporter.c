@@ -12,6 +12,7 @@
 #include "daemon/base/log.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/peers/address.h"
+#include "daemon/peers/alarm.h"
 
 #define VISITS_MAX 16
 #define REQUEST_BYTES_MAX 8192
@@ -149,7 +150,7 @@ static void accept_visit(struct evconnlistener *listener, evutil_socket_t fd, st
         end_visit(visit);
         return;
     }
-    event_add(visit->deadline, &(struct timeval){.tv_sec = VISIT_LIMIT_S});
+    alarm_set(visit->deadline, VISIT_LIMIT_S * SECOND);
     bufferevent_setcb(visit->stream, read_request, NULL, after_trouble, visit);
     bufferevent_enable(visit->stream, EV_READ);
 }
@@ -157,7 +158,7 @@ static void accept_visit(struct evconnlistener *listener, evutil_socket_t fd, st
 static void pause_accepting(struct evconnlistener *listener, void *argument)
 {
     evconnlistener_disable(listener);
-    event_add(((struct exporter *)argument)->resuming, &(struct timeval){.tv_sec = 1});
+    alarm_set(((struct exporter *)argument)->resuming, SECOND);
 }
 
 static void resume_accepting(evutil_socket_t fd, short what, void *argument)

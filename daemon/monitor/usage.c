@@ -1,12 +1,10 @@
-#define HASH_NONFATAL_OOM 1
-#include <uthash.h>
-
 #include "daemon/control/client.h"
 #include "daemon/control/json.h"
 #include "daemon/control/listener.h"
 #include "daemon/monitor/monitor.h"
 #include "daemon/peers/link.h"
 #include "daemon/rails/nics.h"
+#include "proto/hash.h"
 
 /* Of each kind: the report is made under the lock, and labels cost a scraper memory. */
 #define ROWS_MAX 1024

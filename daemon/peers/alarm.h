@@ -5,10 +5,12 @@
 
 #include "proto/basics.h"
 
+/* libevent may have no memory for it. Too early is then better than never. */
 static inline void alarm_set(struct event *event, uint64_t delay)
 {
     struct timeval time = {.tv_sec = delay / SECOND, .tv_usec = delay % SECOND / MICROSECOND};
-    event_add(event, &time);
+    if (event_add(event, &time) < 0)
+        event_active(event, EV_TIMEOUT, 0);
 }
 
 static inline void event_drop(struct event **event)

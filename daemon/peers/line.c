@@ -110,8 +110,10 @@ struct line *line_open(struct event_base *events, const struct cluster_keys *key
     }
     line_hand_over(line, handler, owner);
     bufferevent_setcb(line->stream, on_readable, NULL, on_event, line);
-    bufferevent_enable(line->stream, EV_READ | EV_WRITE);
-    return line;
+    if (bufferevent_enable(line->stream, EV_READ | EV_WRITE) == 0)
+        return line;
+    line_close(line);
+    return NULL;
 }
 
 void line_hand_over(struct line *line, const struct line_handler *handler, void *owner)

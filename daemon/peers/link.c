@@ -103,6 +103,11 @@ struct link *link_get(struct node *node, const struct node_id *id, const char *a
     return link;
 }
 
+enum cause link_refusal(const struct node *node)
+{
+    return HASH_CNT(in_ids, node->peers->by_id) < LINKS_MAX ? CAUSE_NO_MEMORY : CAUSE_QUOTA;
+}
+
 void link_allow_for_restart(struct link *link)
 {
     const struct node *node = link->node;

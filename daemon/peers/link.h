@@ -62,6 +62,8 @@ void peers_take_keys(struct node *node, const struct keyring *ring);
 /* Finds or makes the link, without connecting. Returns NULL when there are too many. Links that are down, and
  * whose ledger is unused, may be freed whenever the lock is dropped or another link is made. */
 struct link *link_get(struct node *node, const struct node_id *id, const char *address);
+/* Why link_get has just returned NULL. */
+enum cause link_refusal(const struct node *node);
 /* On any thread: if the link is down, dial. That ends in ledger_connected or in ledger_end. */
 void link_connect(struct link *link);
 /* For a link of this daemon's predecessor, which took with it any news that the peer restarts too. */

@@ -25,7 +25,8 @@ static void on_resume(int fd, short what, void *context)
     (void)fd, (void)what;
     struct listener *listener = context;
     for (unsigned i = 0; i < listener->count; i++)
-        event_add(listener->sockets[i], NULL);
+        if (event_add(listener->sockets[i], NULL) < 0)
+            alarm_set(listener->resume, ACCEPT_PAUSE);
 }
 
 /* The connection stays in the backlog, and would wake us again at once. */

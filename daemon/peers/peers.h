@@ -5,11 +5,8 @@
  * that has a dial, a line or an alarm cannot be freed under that thread while it is without the lock. */
 #pragma once
 
-/* A table that cannot grow fails the addition, rather than the daemon. */
-#define HASH_NONFATAL_OOM 1
-#include <uthash.h>
-
 #include "daemon/peers/dial.h"
+#include "proto/hash.h"
 
 /* Liveness is counted in ticks rather than read from the clock. A daemon that was frozen has missed them, and
  * so reads what has arrived before it blames a peer. */

@@ -21,7 +21,10 @@ struct grant *attached_get(struct link *link, const struct grant_id *id)
         return NULL;
     grant->link = link;
     HASH_ADD(hh, link->ledger.grants, id, sizeof(grant->id), grant);
-    return grant;
+    if (grant->hh.tbl)
+        return grant;
+    free(grant);
+    return NULL;
 }
 
 static void unresolve(struct grant *grant)

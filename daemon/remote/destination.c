@@ -46,8 +46,13 @@ static void keep(struct proxy *proxy, struct grant *grant)
     if (!kept) {
         if (HASH_COUNT(proxy->kept) >= KEPT_MAX || !(kept = calloc(1, sizeof(*kept))))
             return;
-        kept->grant = grant_ref(grant);
+        kept->grant = grant;
         HASH_ADD_PTR(proxy->kept, grant, kept);
+        if (!kept->hh.tbl) {
+            free(kept);
+            return;
+        }
+        grant_ref(grant);
     }
     kept->used = true;
     if (!timer_is_set(&proxy->sweeping))
@@ -115,7 +120,7 @@ static enum cause make_handle(struct link *asker, const struct frame_destination
     if (memcmp(&header->node, &node->id, sizeof(node->id)) != 0) {
         struct link *link = link_get(node, &header->node, (const char *)(header + 1));
         if (!link || !(grant = attached_get(link, &header->grant)))
-            return link ? CAUSE_NO_MEMORY : CAUSE_QUOTA;
+            return link ? CAUSE_NO_MEMORY : link_refusal(node);
         keep(asker->ledger.proxy, grant);
     }
     *handle = handle_new_attached(&header->grant, grant, header->member);

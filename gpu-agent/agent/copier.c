@@ -82,11 +82,17 @@ static bool read_side(const struct agent_side *side, const uint64_t *encoded, ui
     return true;
 }
 
+static bool is_ready(const struct gpus *gpus, int place)
+{
+    return place < 0 || __atomic_load_n(&gpus->all[place].open, __ATOMIC_ACQUIRE);
+}
+
 /* The daemon is trusted to leave a job alone while it runs, so the cursors may point into it. */
 static bool read_job(const struct gpus *gpus, const struct agent_job *job, struct copy *copy)
 {
     int highest = MAX(job->dst.place, job->src.place);
     return job->size && job->priority < PRIORITY_COUNT && highest >= 0 && highest < gpus->count &&
+           is_ready(gpus, job->dst.place) && is_ready(gpus, job->src.place) &&
            read_side(&job->dst, job->extents, job->size, &copy->dst) &&
            read_side(&job->src, job->extents + job->dst.extent_bytes / sizeof(uint64_t), job->size,
                      &copy->src);
@@ -126,6 +132,8 @@ static bool take_jobs(struct copier *copier, struct list *ended)
 {
     const struct agent_ring *ring = copier->ring;
     uint32_t first = copier->taken, posted = __atomic_load_n(&ring->posted, __ATOMIC_ACQUIRE);
+    if (posted != first) /* a job's number may have come back from the unpinned thread */
+        (void)__atomic_load_n(&ring->done, __ATOMIC_ACQUIRE);
     for (; copier->taken != posted; copier->taken++) {
         uint32_t number = ring->submissions[copier->taken % AGENT_JOBS] % AGENT_JOBS;
         struct copy *copy = &copier->copies[number];

@@ -176,6 +176,6 @@ int gpu_open(const struct gpus *gpus, struct gpu *gpu, struct failure *failure)
             reach(gpus, &gpus->all[i], gpu);
         }
     }
-    gpu->open = true;
+    __atomic_store_n(&gpu->open, true, __ATOMIC_RELEASE); /* the copier takes no lock */
     return 0;
 }

@@ -27,11 +27,19 @@ struct agent {
     struct message_reader reader;
 };
 
+/* To end instead would cost every client its copies. */
+static void await_memory(void)
+{
+    nanosleep(&(struct timespec){.tv_nsec = MESSAGE_RETRY_MS * MILLISECOND}, NULL);
+}
+
 static const Agt__Call *receive(struct agent *agent, struct message *message)
 {
     pthread_mutex_lock(&agent->reading);
-    int error =
-        message_read(&agent->reader, AGENT_SOCKET_FD, &agt__call__descriptor, MESSAGE_BYTES_MAX, message);
+    int error;
+    while ((error = message_read(&agent->reader, AGENT_SOCKET_FD, &agt__call__descriptor, MESSAGE_BYTES_MAX,
+                                 message)) == -ENOMEM)
+        await_memory();
     if (error == -ECONNRESET)
         _exit(0);
     if (error) {
@@ -50,7 +58,10 @@ static void answer(struct agent *agent, struct message *message, Agt__Reply repl
     reply.text = failure->text;
     message_free(message);
     pthread_mutex_lock(&agent->writing);
-    if (message_send(AGENT_SOCKET_FD, &reply.base, NULL, 0))
+    int error;
+    while ((error = message_send(AGENT_SOCKET_FD, &reply.base, NULL, 0)) == -ENOMEM)
+        await_memory();
+    if (error)
         _exit(1);
     pthread_mutex_unlock(&agent->writing);
 }

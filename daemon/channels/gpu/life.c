@@ -10,6 +10,7 @@
 
 #include "daemon/base/log.h"
 #include "daemon/channels/gpu/agent.h"
+#include "daemon/peers/alarm.h"
 
 /* The pause between two starts doubles for as long as agents die young. */
 #define SHORTEST_PAUSE (50 * MILLISECOND)
@@ -111,15 +112,22 @@ static int spawn_unlocked(struct agent *agent)
     return socket;
 }
 
+static void explain_failed_start(struct agent *agent, int error)
+{
+    bool shortage = error == ENOMEM || error == EMFILE || error == ENFILE || error == EAGAIN;
+    failure_set(
+        &agent->failure, shortage ? CAUSE_NO_MEMORY : CAUSE_GPU_FAILED,
+        "the daemon cannot start gpurdma-agent (%s); %s", strerror(error),
+        shortage ? "check its memory, LimitNOFILE= and TasksMax="
+                 : "check that it is installed beside gpurdmad, which takes the CUDA Toolkit at build time");
+}
+
 static void start(struct agent *agent)
 {
     int error = jobs_make_ring(agent);
     int socket = error ? error : spawn_unlocked(agent);
     if (socket < 0) {
-        failure_set(&agent->failure, CAUSE_GPU_FAILED,
-                    "the daemon cannot start gpurdma-agent (%s); check that it is installed beside gpurdmad, "
-                    "which takes the CUDA Toolkit at build time",
-                    strerror(-socket));
+        explain_failed_start(agent, -socket);
         refuse(agent);
         mark_stopped(agent, requests_fail);
         return;
@@ -138,8 +146,7 @@ static void start_when_allowed(struct agent *agent)
     if (now < agent->refused_until) {
         mark_stopped(agent, requests_fail);
     } else if (now < allowed) {
-        uint64_t wait = allowed - now;
-        evtimer_add(agent->restart, (&(struct timeval){wait / SECOND, wait % SECOND / MICROSECOND + 1}));
+        alarm_set(agent->restart, allowed - now + MICROSECOND);
     } else {
         start(agent);
     }

@@ -95,8 +95,8 @@ void requests_send(struct agent *agent)
         node_lock(agent->node);
     }
     if (error == -EAGAIN)
-        event_add(agent->writable, NULL);
-    else if (error)
+        error = event_add(agent->writable, NULL);
+    if (error)
         agent_lose(agent);
 }
 

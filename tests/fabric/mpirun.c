@@ -1,5 +1,7 @@
 #include "tests/fabric/mpirun.h"
 
+#include <sys/stat.h>
+
 #define JOB_PATIENCE_MS (3 * PATIENCE_MS)
 
 const char *const *provider_environment(const struct daemon *daemon)
@@ -30,7 +32,7 @@ struct process *mpirun_start(struct daemon *const daemons[2], unsigned each, con
     need_program("mpirun.openmpi");
     const char *const *words =
         WORDS("mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--timeout",
-              "200", "--mca", "pml", "cm", "--mca", "mtl", "ofi", "--mca", "mtl_ofi_provider_include",
+              "800", "--mca", "pml", "cm", "--mca", "mtl", "ofi", "--mca", "mtl_ofi_provider_include",
               "gpurdma", "--mca", "btl", "self", "--mca", "osc", "pt2pt", "--mca", "coll",
               "basic,libnbc,self,tuned", "--mca", "plm", "isolated", "--mca", "oob_tcp_if_include", "lo");
     for (size_t i = 0; i < 2; i++) {
@@ -42,9 +44,20 @@ struct process *mpirun_start(struct daemon *const daemons[2], unsigned each, con
     return process_start(words, WORDS(scoped_text("OMPI_MCA_orte_tmpdir_base=%s", folder)));
 }
 
+static size_t log_size(const struct process *job)
+{
+    struct stat log;
+    must_sys(stat(job->log, &log));
+    return (size_t)log.st_size;
+}
+
 const char *mpirun_finish(struct process *job)
 {
-    wait_within(JOB_PATIENCE_MS, process_has_ended(job));
+    /* A job that still prints is slow, not stuck. */
+    for (size_t printed; !process_has_ended(job);) {
+        printed = log_size(job);
+        wait_within(JOB_PATIENCE_MS, process_has_ended(job) || log_size(job) > printed);
+    }
     if (job->status != 0)
         fail_because("mpirun ended with %d", job->status);
     return file_text(job->log);

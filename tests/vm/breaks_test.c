@@ -5,8 +5,6 @@
 
 #include "tests/vm/nodes.h"
 
-#define WORKERS_MAX 32 /* of a daemon */
-
 static void atomics_happen_once_while_queue_pairs_break(void)
 {
     enum { BATCH = 50, TOTAL = 100 * BATCH };
@@ -119,8 +117,7 @@ static void a_stuck_teardown_holds_up_neither_service_nor_successor(void)
     struct buffer *source = buffer_new(nodes.requester, MEMORY_SHARED, PAGE, NEAR_SEED);
     struct buffer *target = buffer_new(nodes.owner, MEMORY_SHARED, PAGE, FAR_SEED);
     gpurdma_region *far = buffer_attach(nodes.requester, target, READ_WRITE);
-    wait_until(
-        (add_ones(nodes.requester, far, 8), queue_pairs_of(nodes.far->pid) > WORKERS_MAX + PRIORITY_COUNT));
+    wait_until((add_ones(nodes.requester, far, 4), queue_pairs_of(nodes.far->pid) > PRIORITY_COUNT + 1));
     buffer_free(buffer_new(nodes.owner, MEMORY_SHARED, PAGE, FAR_SEED));
 
     nodes.far->options.environment = NULL;

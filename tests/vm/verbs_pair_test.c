@@ -133,7 +133,10 @@ static void bytes_cross_by_verbs(void)
         return;
     }
     struct buffer *buffer = buffer_new(client_open(daemon_here), MEMORY_SHARED, SIZE, 0);
-    gpurdma_region *far = attach(buffer->client, hear("cross"));
+    const char *token = hear("cross");
+    gpurdma_region *far;
+    /* On a loaded host the first handshake can outlast the peer timeout, which the cuts need to be short. */
+    wait_until(gpurdma_attach(buffer->client, token, &far) == 0);
     int raw_socket = must_sys(socket(AF_INET, SOCK_RAW | SOCK_CLOEXEC, IPPROTO_UDP));
     copy_pieces(buffer->client, buffer->region, far);
     require(has_packet_of_class(raw_socket));

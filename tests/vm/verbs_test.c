@@ -170,6 +170,26 @@ static void exhausted_locked_memory_is_named_and_smaller_work_goes_on(void)
     expect_only_verbs(&nodes, moved);
 }
 
+/* The starved daemon is dialled. Were it to wait for the rail, that would take its peer timeout. */
+static void without_room_for_a_queue_pair_copies_take_tcp(void)
+{
+    const char *const *starving =
+        WORDS("prlimit", "--memlock=65536", "setpriv", "--bounding-set=-all", "--inh-caps=-all");
+    struct daemon *starved = NODE(.launcher = starving, .arguments = WORDS("--peer-timeout", "600000"));
+    struct buffer *ends[] = {buffer_new(client_open(common_near), MEMORY_SHARED, PAGE, 0),
+                             buffer_new(client_open(starved), MEMORY_SHARED, PAGE, 0)};
+    for (size_t i = 0; i < ARRAY_SIZE(ends); i++) {
+        buffer_fill(ends[i], i + 1);
+        gpurdma_region *other = buffer_attach(ends[i]->client, ends[!i], READ_WRITE);
+        struct gpurdma_completion done =
+            completion_of(ends[i]->client, copy_start(other, 0, ends[i]->region, 0, PAGE, NULL));
+        must(done.status);
+        assert_string_equal(path_text(&done), "tcp");
+        buffer_expect_all(ends[!i], i + 1);
+    }
+    expect_text(daemon_log(starved), "LimitMEMLOCK=");
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -185,6 +205,7 @@ int main(int argc, char **argv)
         CASE(a_frozen_writer_cannot_touch_revoked_memory),
         CASE(a_frozen_reader_never_sees_what_follows_a_revocation),
         CASE(exhausted_locked_memory_is_named_and_smaller_work_goes_on),
+        CASE(without_room_for_a_queue_pair_copies_take_tcp),
     };
     common_near = NODE();
     common_far = NODE();

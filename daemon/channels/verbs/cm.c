@@ -27,6 +27,15 @@ static void fail(struct verbs_connection *connection, const char *why)
     node_unlock(connection->node);
 }
 
+static void fail_for_lack(struct verbs_connection *connection, const char *why)
+{
+    node_lock(connection->node);
+    if (!connection->destroyed && connection->ours.ticket.is_answer)
+        pairing_withdraw(connection->base.lane);
+    connection_lose(connection, why);
+    node_unlock(connection->node);
+}
+
 static void fail_call(struct verbs_connection *connection, const char *call)
 {
     log_debug("rail %s: %s: %s", connection->rail->name, call, strerror(errno));
@@ -46,12 +55,12 @@ static bool prepare(struct verbs_connection *connection)
     struct greeting *ours = &connection->ours;
     struct failure failure;
     if (connection->rail->device->failed) {
-        fail(connection, "the device has failed");
+        fail_for_lack(connection, "the device has failed");
         return false;
     }
     if (queues_make(queues, connection->rail->device, connection->id, connection, &failure)) {
         log_warning("cannot connect on rail %s: %s", connection->rail->name, failure.text);
-        fail(connection, "there is no queue pair");
+        fail_for_lack(connection, "there is no queue pair");
         return false;
     }
     ours->scratch = (uintptr_t)queues->pinned->scratch;

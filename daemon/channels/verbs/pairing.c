@@ -247,6 +247,14 @@ bool pairing_admit(struct lane *lane, unsigned remote_rail)
     return true;
 }
 
+void pairing_withdraw(struct lane *lane)
+{
+    for (unsigned i = 0; i < PRIORITY_COUNT; i++)
+        if (lane->link->rails[lane->rail].lanes[i].up)
+            return;
+    unpair(lane->link, lane->rail, "there is no queue pair");
+}
+
 void pairings_probe_again(struct node *node)
 {
     list_for_each (struct link, link, &node->links, in_node) {

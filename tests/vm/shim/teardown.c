@@ -33,6 +33,8 @@ void check_slow_call(const char *call)
 void wait_as_on_a_dead_port(const char *call)
 {
     check_slow_call(call);
+    if (thread_is("worker"))
+        violation("%s, which can take a minute, on one of the workers that everybody needs", call);
     const char *path = getenv("VERBS_SHIM_HOLD");
     int fd = path ? open(path, O_RDONLY | O_CLOEXEC) : -1;
     if (fd < 0)

@@ -169,7 +169,7 @@ def is_missing(word):
     if match := re.fullmatch(r"build/((bin|lib)/[\w.-]+)", word):
         return not (PREFIX / match[1]).exists() and not re.search("agent|-fi", word)
     in_source = re.fullmatch(r"(\./)?(scripts|tests|client-lib|daemon|proto|gpu-agent|systemd|docs)/[\w./-]*", word)
-    return bool(in_source) and not (ROOT / word).exists() and not word.endswith(("NAME_test.c", "NAME_pair_test.c"))
+    return bool(in_source) and not (ROOT / word).exists() and "NAME" not in word
 
 
 def mistakes_in_command(words):

@@ -57,15 +57,15 @@ static gpurdma_request allreduce(gpurdma_group *group, const struct buffer *buff
     return request;
 }
 
-/* A group's first GPU buffer loads kernels, which waits for the stream. That waits for a large message, which
- * has yet to be registered. */
+/* A group's first GPU buffer loads kernels, which waits for the stream. That waits for a short message into a
+ * large GPU buffer, which needs a chore. */
 static void load_kernels_beside_a_held_stream(struct child *parent, const void *socket)
 {
     (void)parent;
     gpurdma_client *client = client_open_socket(socket);
     struct buffer *gpu = buffer_new(client, MEMORY_GPU, SIZE, 1),
                   *source = buffer_new(client_open_socket(socket), MEMORY_SHARED, SIZE, 2),
-                  *target = buffer_new(client, MEMORY_SHARED, SIZE, 3);
+                  *target = buffer_new(client, MEMORY_GPU, SIZE, 3);
     struct party party = party_beside(&(struct party){.client = client}, 0),
                  sender = party_beside(&(struct party){.client = source->client}, 0);
     struct lane *lane = lane_new();
@@ -75,11 +75,11 @@ static void load_kernels_beside_a_held_stream(struct child *parent, const void *
     gpurdma_request receive = party_recv(&party, 0, target->address, SIZE, ON(lane)),
                     reduced = allreduce(group, gpu, NULL);
     int early = gpurdma_wait(client, reduced, 20); /* a real GPU need not wait */
-    must(result_of(sender.client, party_send(&sender, 0, source->address, SIZE, NULL)));
+    must(result_of(sender.client, party_send(&sender, 0, source->address, KIB, NULL)));
     must(result_of(client, receive));
     must(early == -EINPROGRESS ? result_of(client, reduced) : early);
     lane_finish(lane);
-    buffer_expect_all(target, 2);
+    buffer_expect(target, 0, KIB, 2, 0);
     buffer_expect_all(gpu, 1);
 }
 

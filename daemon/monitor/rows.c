@@ -15,7 +15,7 @@ struct row_owner *rows_of(const struct rows *rows, const struct client *client)
 struct row_owner *rows_giver(const struct rows *rows, const struct client *client)
 {
     struct row_owner *own = rows_of(rows, client), *largest = rows->owners;
-    for (struct row_owner *owner = largest; owner; owner = owner->next)
+    for (struct row_owner *owner = largest->next; owner; owner = owner->next)
         if (owner->count > largest->count)
             largest = owner;
     return own && own->count + 1 >= largest->count ? own : largest;

@@ -54,7 +54,7 @@ void far_send(struct far_side *peer, const Peer__Message *message)
 
 struct ticket far_ticket(struct far_side *peer, unsigned priority)
 {
-    return (struct ticket){SESSION_ID, ++peer->serial, WIRE_VERSION, CHANNEL_TCP, priority};
+    return (struct ticket){SESSION_ID, ++peer->serial, WIRE_VERSION, CHANNEL_TCP, .priority = priority};
 }
 
 void far_open_lane(struct rig *rig, struct ticket ticket)
@@ -129,7 +129,7 @@ static void answer_frame(struct far_side *peer, unsigned priority, const struct 
         [FRAME_OPEN_WRITE] = FRAME_WINDOW, [FRAME_COMMIT] = FRAME_DONE, [FRAME_ATOMIC] = FRAME_VALUE,
         [FRAME_CHECK_LEASE] = FRAME_DONE,  [FRAME_SYNC] = FRAME_DONE,   [FRAME_FORWARD] = FRAME_VALUE,
         [FRAME_OPEN_RELAY] = FRAME_WINDOW, [FRAME_RELAY] = FRAME_VALUE};
-    struct frame_window answer = {{answers[call->type], .call = call->call, .size = call->size}};
+    struct frame_window answer = {.frame = {answers[call->type], .call = call->call, .size = call->size}};
     answer.window = answer.frame.type == FRAME_WINDOW;
     if (answer.frame.type)
         far_send_frame(peer, priority, &answer, sizeof(answer));

@@ -141,7 +141,7 @@ void fuzz_sow(void)
                                  "node1:7471",
                                  "[fe80::1%eth0]:1",
                                  "node1:7471/caf\xc3\xa9",
-                                 "\xf0\x9f\x98\x80/\xe2\x80\xae",
+                                 "\xf0\x9f\x98\x80/\xe2\x80\xa8",
                                  "gpurdma-key-1 " DIGITS "\n",
                                  "\xef\xbb\xbf# a comment\r\ngpurdma-key-1 " DIGITS "\ngpurdma-next-1 " DIGITS
                                  "\ngpurdma-cluster-1 0123456789abcdef\n"};

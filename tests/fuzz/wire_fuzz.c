@@ -77,7 +77,8 @@ static void sow_words(void)
 {
     for (uint64_t grant = PLAIN; grant <= STAGED; grant++)
         ADD(STEP_FRAME, 1,
-            (struct frame_atomic){{{FRAME_ATOMIC}, grant_of(grant)}, grant, 0, ATOMIC_ADD, 8, 1});
+            (struct frame_atomic){
+                {{.type = FRAME_ATOMIC}, .grant = grant_of(grant)}, grant, 0, ATOMIC_ADD, 8, .operand = 1});
     add_call(FRAME_CHECK_LEASE, PLAIN, (struct frame_target){.lease = LEASE}, "", 0);
     add_call(FRAME_SYNC, PLAIN, (struct frame_target){0}, "", 0);
     ADD(STEP_LANE_BYTES, 2, (struct frame){FRAME_PING, .length = sizeof(struct frame)});
@@ -94,7 +95,7 @@ static void sow_answers(void)
     ADD(STEP_FRAME, 0, (struct frame_window){{FRAME_WINDOW, .call = 1}, .window = 1});
     ADD(STEP_FRAME, 0, (struct frame){FRAME_DATA, .call = 1, .size = 20 * KIB});
     ADD(STEP_FRAME, 1, (struct frame){FRAME_DONE, .call = 1});
-    ADD(STEP_FRAME, 1, (struct frame_value){{FRAME_VALUE, .call = 1}});
+    ADD(STEP_FRAME, 1, (struct frame_value){.frame = {FRAME_VALUE, .call = 1}});
     sow_steps();
 }
 
@@ -105,8 +106,8 @@ static void sow_pairs(void)
         struct pair_opening opening;
         struct pair_entry entry;
         uint64_t bytes[2];
-    } entries = {{FRAME_PAIRS},
-                 {{ENTRY_OPEN}, 9, 9, 0, far_endpoint(), own_endpoint()},
+    } entries = {{.type = FRAME_PAIRS},
+                 {{.kind = ENTRY_OPEN}, 9, 9, 0, far_endpoint(), own_endpoint()},
                  {ENTRY_BYTES, ENTRY_URGENT, .bytes = 16, .handle = MIRROR_HANDLE, .arrived = 32},
                  {0}};
     ADD(STEP_PORT, PART_SENT, (uint64_t){64});
@@ -152,7 +153,7 @@ static void sow_sweeps(void)
     add_step(STEP_STALL, STALL_PEER, NULL, 0);
     REQUEST(.op = RING_COPY, .dst = FAR_PLAIN, .src = FAR_STAGED, .size = KIB);
     add_step(STEP_WAIT, 0, NULL, 0);
-    ADD(STEP_TICKET, 0, (struct ticket){SESSION_ID, 9, WIRE_VERSION, CHANNEL_TCP});
+    ADD(STEP_TICKET, 0, (struct ticket){SESSION_ID, 9, WIRE_VERSION, .channel = CHANNEL_TCP});
     add_step(STEP_WAIT, 0, NULL, 0);
     TELL(SWEPT, swept, Sweep, sweep, BYTES_OF(theirs), 2, 2);
     sow_steps();
@@ -179,7 +180,7 @@ static void sow_other_messages(void)
     for (int resumes = 0; resumes < 2; resumes++) {
         hello.session = resumes ? SESSION_ID : 0;
         add_message(STEP_REDIAL, 0, PEER_MESSAGE(HELLO, hello, &hello));
-        ADD(STEP_TICKET, 0, (struct ticket){SESSION_ID, 9, WIRE_VERSION, CHANNEL_TCP});
+        ADD(STEP_TICKET, 0, (struct ticket){SESSION_ID, 9, WIRE_VERSION, .channel = CHANNEL_TCP});
         ADD(STEP_LINE_BYTES, 0, (uint8_t[]){2, 0, 0, 0, 0x1a, 0});
         sow_steps();
     }

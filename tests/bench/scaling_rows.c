@@ -157,8 +157,8 @@ static const struct peer usual = {.name = "a tenth", .measure = measure_usual};
     }
 
 static const struct row rows[] = {
-    ROWS("500 clients", 50, live_clients),
-    ROWS("5,000 regions", 500, live_regions),
+    ROWS("200 clients", 20, live_clients),
+    ROWS("2,000 regions", 200, live_regions),
     ROWS("1,000,000 pieces", 100000, live_pieces),
 };
 

@@ -52,10 +52,11 @@ static void detach(struct chore *chore)
 static void end(struct placement *placement, int status, const char *why)
 {
     struct departure *departure = placement->departure;
+    bool needs_daemon = !departure->failure && !departure->send->peer->pair->on_this_node;
     cover_drop(&placement->cover);
     if (status == 0)
         departure_placed(departure);
-    else if (status == -ECONNRESET || status == -EHOSTUNREACH)
+    else if (needs_daemon && (status == -ECONNRESET || status == -EHOSTUNREACH))
         departure_lost(departure, status == -ECONNRESET ? CAUSE_DAEMON_LOST : CAUSE_UNREACHABLE);
     else
         departure_fall_back(departure, placement->stopped ? REGION_RELEASED : why);

@@ -1,13 +1,14 @@
 #include <event2/event.h>
 
 #include "daemon/base/log.h"
+#include "daemon/channels/gpu/gpu.h"
 #include "daemon/control/client.h"
 #include "daemon/control/control.h"
 #include "daemon/engine/transfer.h"
 #include "daemon/peers/link.h"
 
 #define SETTLE_LIMIT SECOND      /* for peers' answers */
-#define CLOSE_LIMIT (3 * SECOND) /* for the agent and the workers */
+#define CLOSE_LIMIT (3 * SECOND) /* for the agent's death and the workers */
 
 static void exit_loop(struct task *task)
 {
@@ -32,6 +33,7 @@ static void close_clients(struct node *node)
         ledger_cut_off(link);
     list_for_each (struct client, client, &node->clients, in_node)
         client_close(client, false);
+    agent_dismiss(node);
     node->control->stop_stage = STOP_CLOSING_CLIENTS;
     timer_set(node, &node->control->stop_timer, node->now + CLOSE_LIMIT);
     engine_changed(node);

@@ -1,7 +1,8 @@
 /* How groups form and break, and that every rank learns which one was at fault. */
 #include <pthread.h>
-#include <sys/eventfd.h>
+#include <sys/mman.h>
 
+#include "tests/support/census.h"
 #include "tests/support/ranks.h"
 #include "tests/support/raw_client.h"
 #include "tests/support/support.h"
@@ -425,10 +426,9 @@ static void deposits_are_checked_and_capped(void)
 {
     struct daemon *daemon = daemon_start(NULL);
     struct raw_client *owner = raw_open(daemon), *other = raw_open(daemon);
-    unsigned before = open_descriptors(daemon->pid);
-    int fds[65], bell = (int)must_sys(eventfd(0, EFD_CLOEXEC));
+    int fds[65], memory = (int)must_sys(memfd_create("deposited", MFD_CLOEXEC));
     for (size_t i = 0; i < ARRAY_SIZE(fds); i++)
-        fds[i] = bell;
+        fds[i] = memory;
     require(call_with_secret(owner, false, 1, &owner->socket, 1) == -EINVAL);
     require(call_with_secret(owner, false, 1, fds, 65) == -EDQUOT);
     require(call_with_secret(other, true, 1, NULL, 0) == -ENOENT);
@@ -437,12 +437,14 @@ static void deposits_are_checked_and_capped(void)
         require(++made <= 16);
     require(call_with_secret(other, false, 1, fds, 1) == -EEXIST);
     require(call_with_secret(other, false, 1, NULL, 0) == 0);
-    require(made > 0 && open_descriptors(daemon->pid) > 64 * made);
+    require(made > 0);
+    wait_until(descriptors_named(daemon->pid, "/memfd:deposited") == 64 * made);
     require(call_with_secret(owner, false, 1, NULL, 0) == 0);
     require(call_with_secret(other, true, 1, NULL, 0) == -ENOENT);
+    wait_until(descriptors_named(daemon->pid, "/memfd:deposited") == 64 * (made - 1));
     cleanup_now(owner);
-    wait_until(open_descriptors(daemon->pid) < before);
-    close(bell);
+    wait_until(descriptors_named(daemon->pid, "/memfd:deposited") == 0);
+    close(memory);
 }
 
 static void tenants_exchange_messages_instead(void)

@@ -43,7 +43,6 @@ int node_open(struct node *node, struct failure *failure)
     list_init(&node->transfers);
     index_init(&node->index);
     workers_open(node);
-    node->started = node->now;
     if (!(node->events = new_event_base()) || !(node->pool = calloc(1, sizeof(*node->pool)))) {
         failure_set(failure, CAUSE_NO_MEMORY, "out of memory or descriptors");
         return -1;
@@ -67,7 +66,11 @@ int node_start(struct node *node, struct failure *failure)
 {
     if (open_part(workers_start(node), "a worker thread", failure))
         return -1;
-    return open_part(engine_start(node), "the engine's thread", failure) ?: nics_start(node, failure);
+    int status = open_part(engine_start(node), "the engine's thread", failure) ?: nics_start(node, failure);
+    /* Opening the devices can take seconds, which must not count against those who are to come back. */
+    node->started = node->now = clock_now();
+    registry_begin_grace(node);
+    return status;
 }
 
 void node_close(struct node *node)

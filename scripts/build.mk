@@ -23,7 +23,7 @@ named  = $(sort $(foreach p,$(1),$(foreach w,$(2),$(if $(findstring $(w),$(notdi
 chosen = $(filter-out $(call named,$(1),$(EXCEPT)),$(if $(T),$(call named,$(1),$(T)),$(1)))
 HOST_CHOICE := $(call chosen,$(TEST_PROGRAMS) $(PYTHON_TEST))
 # The longest come first, since several run at once.
-FULL_CHOICE := $(call chosen,$(PACKAGE_TEST) $(PYTHON_TEST) $(TEST_PROGRAMS) $(GUEST_TESTS))
+FULL_CHOICE := $(call chosen,$(PACKAGE_TEST) $(PYTHON_TEST) $(CHAOS_TEST) $(TEST_PROGRAMS) $(GUEST_TESTS))
 
 # Of the programs in $(1): what they need built, and the command that runs them.
 double_for = $(if $(filter-out $(UNIT_TESTS) $(GUEST_RIG_TESTS),$(1)),$(CUDA_DOUBLE))

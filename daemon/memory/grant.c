@@ -29,9 +29,13 @@ int registry_open(struct node *node)
     registry->node = node;
     registry->grace.fire = end_grace;
     list_init(&registry->closed);
-    timer_set(node, &registry->grace, node->started + GRACE);
     node->registry = registry;
     return 0;
+}
+
+void registry_begin_grace(struct node *node)
+{
+    timer_set(node, &node->registry->grace, node->started + GRACE);
 }
 
 static void forget_closed(struct registry *registry, struct grant *grant)

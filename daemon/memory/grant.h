@@ -70,6 +70,8 @@ struct registry {
 };
 
 int registry_open(struct node *node);
+/* Counts from node->started. */
+void registry_begin_grace(struct node *node);
 void registry_close(struct node *node);
 /* The daemon has just started, so what it does not know may yet be restated. engine_changed marks the end. */
 bool registry_awaits_restating(const struct node *node);

@@ -293,6 +293,18 @@ static void clean_restart_in_mid_copy(void)
     require(daemon_counter(daemon, "gpu_bytes") > 0);
 }
 
+/* As when it is still making a context, which takes seconds. */
+static void clean_restart_needs_no_answer_from_the_agent(void)
+{
+    struct rig rig = rig_start(NULL);
+    freeze(agent_of(rig.daemon));
+    gpurdma_request request = upload(&rig, 0, BYTES);
+    wait_until(requests_taken(rig.daemon) == 1);
+    daemon_restart(rig.daemon);
+    must(result_of(rig.client, request));
+    buffer_expect_all(rig.vmm, 1);
+}
+
 static void clean_restart_of_the_peer_in_mid_copy(void)
 {
     enum { LONG = 48 * MIB };
@@ -362,6 +374,7 @@ int main(int argc, char **argv)
         CASE(frozen_agent_holds_up_only_gpu_copies),
         CASE(agent_ignores_the_terminal_and_dies_with_the_daemon),
         CASE(clean_restart_in_mid_copy),
+        CASE(clean_restart_needs_no_answer_from_the_agent),
         CASE(clean_restart_of_the_peer_in_mid_copy),
     };
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

@@ -74,6 +74,22 @@ static void vectors_mix_memories_and_truncate(const void *setting)
     }
 }
 
+static void a_message_between_neighbours_outlives_their_daemon(void)
+{
+    struct daemon *daemon = local_daemon(NULL);
+    struct couple c = couple_on(daemon, daemon, 0);
+    struct buffer *source = buffer_new(c.a.client, MEMORY_GPU, MIB, SEED);
+    struct buffer *target = buffer_new(c.b.client, MEMORY_GPU, MIB, 0);
+    freeze((pid_t)daemon_number(daemon, "agent.pid"));
+    gpurdma_request send = party_send(&c.a, 1, source->address, MIB, NULL);
+    gpurdma_request receive = party_recv(&c.b, 1, target->address, MIB, NULL);
+    wait_until(daemon_number(daemon, "requests_in_flight") == 1);
+    daemon_kill(daemon);
+    expect_fallback(&c.a, send, "daemon");
+    expect_fallback(&c.b, receive, "the sender");
+    buffer_expect_all(target, SEED);
+}
+
 static void many_small_messages_share_the_blocks(void)
 {
     enum { COUNT = 200, BYTES = 3001 };
@@ -260,6 +276,7 @@ int main(int argc, char **argv)
         CASES_SHARED(every_size_arrives),
         CASES_SHARED(any_gpu_memory_needs_no_registering),
         CASES_SHARED(vectors_mix_memories_and_truncate),
+        CASE(a_message_between_neighbours_outlives_their_daemon),
         CASE(many_small_messages_share_the_blocks),
         CASE(a_buffer_that_leaves_its_allocation_fails),
         CASE(slices_share_a_registration_until_it_is_idle),

@@ -1,4 +1,5 @@
 /* Daemons that are restarted, that crash, and that stay away. */
+#include "proto/message.h"
 #include "tests/support/support.h"
 
 #define ATTEMPTS 20
@@ -233,6 +234,46 @@ static void final_stop_is_not_waited_for(const void *argument)
     assert_true(ms_since(began) < SLACK_MS);
 }
 
+static bool accepts_clients(const struct daemon *daemon)
+{
+    int socket = socket_connect(daemon->socket);
+    if (socket >= 0)
+        close(socket);
+    return socket >= 0;
+}
+
+/* Starts a stopped daemon, and returns whether it was frozen between making its socket and its first thread.
+ */
+static bool freeze_while_starting(struct daemon *daemon)
+{
+    process_start_again(daemon->process,
+                        WORDS(beside_program("../bin/gpurdmad"), "--socket", daemon->socket, "--verbs", "no"),
+                        NULL);
+    daemon->pid = daemon->process->pid;
+    for (uint64_t began = clock_now(); !accepts_clients(daemon);)
+        require(ms_since(began) < PATIENCE_MS);
+    freeze(daemon->pid);
+    return strstr(file_text(scoped_text("/proc/%d/status", daemon->pid)), "Threads:\t1\n");
+}
+
+static void a_slow_start_leaves_owners_their_time(void)
+{
+    enum { GRACE_MS = 2000 };
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.local = true});
+    struct owner *owner = owner_start(daemon, MEMORY_SHARED, KIB, FAR_SEED);
+    freeze(owner->pid);
+    for (int attempt = 0; attempt == 0 || !freeze_while_starting(daemon); attempt++) {
+        require(attempt < 10 * ATTEMPTS);
+        daemon_kill(daemon);
+    }
+    sleep_ms(GRACE_MS);
+    uint64_t resumed = clock_now();
+    thaw(daemon->pid);
+    gpurdma_region *region;
+    must_fail(EKEYREVOKED, gpurdma_attach(client_open(daemon), owner->token, &region));
+    assert_true(ms_since(resumed) >= GRACE_MS);
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -248,6 +289,7 @@ int main(int argc, char **argv)
         CASE_IN(crash_fails_requests_and_replays_none, owners_relayed),
         CASE_IN(crash_fails_requests_and_replays_none, owners_relayed_staged),
         CASE(crash_of_the_only_daemon),
+        CASE(a_slow_start_leaves_owners_their_time),
         CASE_IN(daemon_that_stays_away_is_given_up, requesters_impatient),
         CASE_IN(daemon_that_stays_away_is_given_up, owners_impatient),
         CASES_EACH_DAEMON(final_stop_is_not_waited_for),

@@ -13,6 +13,8 @@
 /* On the control thread, before the engine starts and after it has stopped. Opening starts no process. */
 int agent_open(struct node *node);
 void agent_close(struct node *node);
+/* Kills the agent, and starts no other. That frees all its memory at once, whatever it is waiting for. */
+void agent_dismiss(struct node *node);
 
 /* Whether there is an agent program to start. */
 bool agent_is_available(const struct node *node);

@@ -157,10 +157,20 @@ static void advance(struct task *task)
     struct agent *agent = container_of(task, struct agent, advance);
     if (agent->node->engine.quit)
         return; /* agent_close answers what is left */
+    if (agent->refused_until == UINT64_MAX) {
+        failure_set(&agent->failure, CAUSE_CANCELLED, "the daemon is stopping; ask its successor");
+        agent_lose(agent);
+    }
     if (agent->state == AGENT_STOPPED && !list_empty(&agent->unsent))
         start_when_allowed(agent);
     if (agent->state == AGENT_STARTING || agent->state == AGENT_RUNNING)
         requests_send(agent);
+}
+
+void agent_dismiss(struct node *node)
+{
+    node->agent->refused_until = UINT64_MAX;
+    control_post(node, &node->agent->advance);
 }
 
 static void pause_over(evutil_socket_t fd, short events, void *context)

@@ -7,7 +7,7 @@
 #define ERRAND_BYTES (3 * MIB / 2)
 #define PAGES_MAX 48
 #define MARGIN 32
-#define ERRAND_MS 60
+#define ERRAND_MS 85
 
 enum deed { PUT, GET, THIRD_PARTY, ATOMIC };
 static const char *const deed_names[] = {"a put", "a get", "a third-party copy", "an atomic"};

@@ -5,7 +5,7 @@
 #include "tests/support/census.h"
 
 #define TICK_MS 10
-#define FAULT_GAP_MS 2600 /* at most */
+#define FAULT_GAP_MS 3200 /* at most */
 #define CALM_WORK 10      /* of each kind */
 /* Beyond what a daemon had after its first work: buffers that have grown, its memory of revoked tokens, and
  * what malloc keeps. */

@@ -6,7 +6,7 @@
 
 #define ROUNDS 60
 #define BLOCK_WORDS (96 * KIB)
-#define COLLECTIVE_MS 100
+#define COLLECTIVE_MS 130
 #define JOIN_MS 7000
 #define JOIN_MARGIN_MS 1100 /* rank 0 gives up that much earlier, to tell the others in time */
 

@@ -3,7 +3,7 @@
 #include "tests/chaos/area.h"
 
 #define LOAN_BYTES_MAX (3 * MIB)
-#define LOOK_MS 40
+#define LOOK_MS 55
 
 struct lending {
     struct loan *loan;

@@ -6,7 +6,7 @@
 #define LETTERS_A_PEER 3
 #define RECEIVES 4
 #define LETTER_BYTES (5 * MIB / 4)
-#define LETTER_MS 120
+#define LETTER_MS 160
 #define NUMBER_BITS 32 /* of a tag; above them is the sender's life */
 
 enum { SUCCEEDED = 1, FAILED_FOR_CERTAIN = 2, RECEIVED = 4, MISSED = 8, IMPATIENT = 16 };

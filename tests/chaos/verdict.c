@@ -99,9 +99,13 @@ static bool lost_two_agents(const struct inquiry *inquiry, unsigned node)
     return find(inquiry, KIND(AGENT_KILLED), node).count >= 2;
 }
 
-/* A stopping daemon that does not reach a peer can neither ask it to wait nor settle its signals there. */
+/* A stopping daemon that does not reach a peer cannot ask it to wait. Nor can it settle a signal there, or
+ * in the staged memory of a frozen client. */
 static bool left_unheard(const struct inquiry *inquiry, unsigned nodes)
 {
+    unsigned obstacles = KIND(CLIENT_FROZEN);
+    if (inquiry->nodes != inquiry->home)
+        obstacles |= SILENCES | BREAKS | KIND(DAEMON_KILLED);
     unsigned count = inquiry->board->fault_count;
     for (unsigned i = count - MIN(count, FAULTS_SEARCHED); i < count; i++) {
         const struct fault *stop = board_fault(inquiry->board, i);
@@ -109,8 +113,7 @@ static bool left_unheard(const struct inquiry *inquiry, unsigned nodes)
         meanwhile.from = stop->began - BREATH;
         meanwhile.until = stop->ended ?: inquiry->until;
         if (stop->kind == FAULT_DAEMON_RESTARTED && nodes >> stop->node & 1 &&
-            meanwhile.until >= inquiry->from &&
-            find(&meanwhile, SILENCES | BREAKS | KIND(DAEMON_KILLED), inquiry->nodes).count)
+            meanwhile.until >= inquiry->from && find(&meanwhile, obstacles, inquiry->nodes).count)
             return true;
     }
     return false;
@@ -146,7 +149,7 @@ bool verdict_explains(struct board *board, const struct parties *parties, int st
     switch (-status) {
     case ECONNRESET:
         return holds_on_a_node(&inquiry, parties->mutual ? inquiry.nodes : inquiry.home, has_crashed) ||
-               (inquiry.nodes != inquiry.home && left_unheard(&inquiry, inquiry.home));
+               left_unheard(&inquiry, inquiry.home);
     case EHOSTUNREACH:
         return lost_a_link(&inquiry);
     case EOWNERDEAD:

@@ -8,7 +8,7 @@
 #include "tests/support/census.h"
 #include "tests/support/gpu_memory.h"
 
-#define RUSH_FACTOR 25
+#define RUSH_FACTOR 24
 #define RETRY_MS 20
 /* Of the heap after a close: what the C library, OpenSSL and the CUDA driver keep for good. */
 #define HEAP_KEPT (2 * MIB)

@@ -88,8 +88,10 @@ void call_query(const struct call *call)
 }
 
 /* Sets *grant to a peer's, or leaves it NULL if the token is this node's. */
-static enum cause locate(struct node *node, const char *text, struct token *token, struct grant **grant)
+static enum cause locate(const struct client *client, const char *text, struct token *token,
+                         struct grant **grant)
 {
+    struct node *node = client->node;
     enum cause cause = token_parse(text, token);
     if (cause || memcmp(&token->node, &node->id, sizeof(node->id)) == 0)
         return cause;
@@ -97,9 +99,9 @@ static enum cause locate(struct node *node, const char *text, struct token *toke
         return CAUSE_NOT_LISTENING;
     if (token->cluster != node->cluster)
         return CAUSE_OTHER_CLUSTER;
-    struct link *link = link_get(node, &token->node, token->address);
-    if (!link)
-        return link_refusal(node);
+    struct link *link;
+    if ((cause = link_get_for_client(node, client->id, &token->node, token->address, &link)))
+        return cause;
     return (*grant = attached_get(link, &token->grant)) ? CAUSE_NONE : CAUSE_NO_MEMORY;
 }
 
@@ -107,7 +109,7 @@ static enum cause add_handles(struct client *client, const Ctl__Attach *attach)
 {
     struct token token = {0};
     struct grant *grant = NULL;
-    enum cause refusal = locate(client->node, attach->token, &token, &grant);
+    enum cause refusal = locate(client, attach->token, &token, &grant);
     enum cause cause = attach->wait ? refusal : CAUSE_NONE;
     size_t added = 0;
     while (!cause && added < attach->n_handles) {

@@ -142,9 +142,11 @@ enum cause trunk_add(struct mirror *mirror)
 {
     char address[ADDRESS_MAX];
     address_daemon(&mirror->address, address);
-    struct link *link = link_get(mirror->port->node, &mirror->address.node, address);
-    if (!link)
-        return link_refusal(mirror->port->node);
+    struct link *link;
+    enum cause cause = link_get_for_client(mirror->port->node, mirror->port->client->id,
+                                           &mirror->address.node, address, &link);
+    if (cause)
+        return cause;
     if (!link->ledger.trunk && !(link->ledger.trunk = trunk_new(link)))
         return CAUSE_NO_MEMORY;
     mirror->trunk = link->ledger.trunk;

@@ -8,6 +8,7 @@
 #include "proto/text.h"
 
 #define LINKS_MAX 16384U
+#define STRANGERS_MAX 2048U /* for each client, so that made-up nodes leave room for others' real ones */
 
 void link_flush(struct link *link)
 {
@@ -106,6 +107,31 @@ struct link *link_get(struct node *node, const struct node_id *id, const char *a
 enum cause link_refusal(const struct node *node)
 {
     return HASH_CNT(in_ids, node->peers->by_id) < LINKS_MAX ? CAUSE_NO_MEMORY : CAUSE_QUOTA;
+}
+
+static bool has_too_many_strangers(struct node *node, uint64_t client)
+{
+    unsigned strangers = 0;
+    if (HASH_CNT(in_ids, node->peers->by_id) < STRANGERS_MAX)
+        return false;
+    list_for_each (struct link, link, &node->links, in_node)
+        strangers += link->control->named_by == client && (link->state != LINK_DOWN || ledger_is_used(link));
+    return strangers >= STRANGERS_MAX;
+}
+
+enum cause link_get_for_client(struct node *node, uint64_t client, const struct node_id *id,
+                               const char *address, struct link **link)
+{
+    struct link_control *known;
+    HASH_FIND(in_ids, node->peers->by_id, id, sizeof(*id), known);
+    bool is_new = !known || (known->link.state == LINK_DOWN && !ledger_is_used(&known->link));
+    if (is_new && has_too_many_strangers(node, client))
+        return CAUSE_QUOTA;
+    if (!(*link = link_get(node, id, address)))
+        return link_refusal(node);
+    if (is_new)
+        (*link)->control->named_by = client;
+    return CAUSE_NONE;
 }
 
 void link_allow_for_restart(struct link *link)

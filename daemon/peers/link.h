@@ -64,6 +64,9 @@ void peers_take_keys(struct node *node, const struct keyring *ring);
 struct link *link_get(struct node *node, const struct node_id *id, const char *address);
 /* Why link_get has just returned NULL. */
 enum cause link_refusal(const struct node *node);
+/* link_get for a node that the client with this id names, and which may not exist. */
+enum cause link_get_for_client(struct node *node, uint64_t client, const struct node_id *id,
+                               const char *address, struct link **link);
 /* On any thread: if the link is down, dial. That ends in ledger_connected or in ledger_end. */
 void link_connect(struct link *link);
 /* For a link of this daemon's predecessor, which took with it any news that the peer restarts too. */

@@ -34,6 +34,7 @@ struct link_control {
     UT_hash_handle in_ids, in_sessions;
     struct task tend; /* how other threads get the control thread's attention */
     uint64_t down_since;
+    uint64_t named_by; /* the client that asked for it, until it is up */
 
     /* Getting a control connection. */
     struct dial *dial;

@@ -76,6 +76,7 @@ static int begin(struct link *link, const struct session_secret *secret, const P
         return -ENOMEM;
     }
     link->state = LINK_UP;
+    link->control->named_by = 0;
     link->dialer = control->confirmed = dialer;
     link->restart_until = 0;
     claims_drop(link);

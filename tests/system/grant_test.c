@@ -1,4 +1,5 @@
 /* Tokens, leases, watches, cancellation and deadlines. No refusal changes a byte or disturbs anyone. */
+#include "proto/shm.h"
 #include "proto/token.h"
 #include "tests/support/support.h"
 
@@ -57,6 +58,30 @@ static void bounds_hold_even_for_a_forged_size(const void *setting)
         assert_int_equal(region_info(regions[i]).bytes, scene.size);
     }
     expect_no_harm(&scene);
+}
+
+static void made_up_nodes_leave_room_for_other_clients(void)
+{
+    struct scene scene = scene_new(&two_nodes, 4 * KIB);
+    gpurdma_client *flooder = client_open(scene.near_daemon);
+    struct token token = fields_of(scene.token);
+    gpurdma_region *region, *first = NULL;
+    for (unsigned i = 0; i < 2048; i++) {
+        random_fill(&token.node, sizeof(token.node));
+        snprintf(token.address, sizeof(token.address), "no port");
+        must(gpurdma_attach_set(flooder, forge(token), GPURDMA_ATTACH_NO_WAIT, first ? &region : &first, 1));
+    }
+    random_fill(&token.node, sizeof(token.node));
+    must_fail(EDQUOT, gpurdma_attach(flooder, forge(token), &region));
+
+    struct daemon *newcomer = daemon_start(NULL);
+    const char *offered =
+        share(buffer_new(client_open(newcomer), MEMORY_SHARED, KIB, 1)->region, GPURDMA_READ);
+    must_fail(EDQUOT, gpurdma_attach(flooder, offered, &region));
+    attach(scene.client, offered);
+    must(gpurdma_attach(flooder, offered, &region));
+    must(gpurdma_release(first));
+    wait_until(gpurdma_attach(flooder, forge(token), &region) != -EDQUOT);
 }
 
 static void access_holds_even_for_forged_rights(const void *setting)
@@ -311,6 +336,7 @@ static void cancelling_some_small_requests_spares_their_neighbours(const void *s
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
+        CASE(made_up_nodes_leave_room_for_other_clients),
         CASES_EVERYWHERE(bounds_hold_even_for_a_forged_size),
         CASES_EVERYWHERE(access_holds_even_for_forged_rights),
         CASES_SHARED(damaged_and_invented_tokens_are_refused),

@@ -52,7 +52,9 @@ static void detach(struct chore *chore)
 static void end(struct placement *placement, int status, const char *why)
 {
     struct departure *departure = placement->departure;
-    bool needs_daemon = !departure->failure && !departure->send->peer->pair->on_this_node;
+    /* A copy that was stopped may end as unreachable too, if the peer did not confirm that in time. */
+    bool needs_daemon =
+        !departure->failure && !placement->stopped && !departure->send->peer->pair->on_this_node;
     cover_drop(&placement->cover);
     if (status == 0)
         departure_placed(departure);

@@ -1,6 +1,5 @@
 #include "tests/chaos/worker.h"
 
-#include <malloc.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -134,12 +133,6 @@ static void open_client(struct worker *worker)
         if (status != -ECONNREFUSED || !verdict_daemon_was_away(worker->board, worker->self, since))
             fail_because("gpurdma_open gave %s: %s", strerrorname_np(-status), gpurdma_last_error());
     }
-}
-
-static size_t heap_in_use(void)
-{
-    struct mallinfo2 heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd;
 }
 
 void worker_main(struct child *parent, const void *argument)

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <limits.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -67,6 +68,12 @@ static struct census take(pid_t pid, FILE *list)
     census.private_bytes = strtoull(line + strlen("RssAnon:"), NULL, 10) * KIB;
     cleanup_to(mark);
     return census;
+}
+
+size_t heap_in_use(void)
+{
+    struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
 }
 
 struct census census_take(pid_t pid)

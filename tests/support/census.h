@@ -14,6 +14,9 @@ struct census {
 /* Counts those whose link in /proc begins with the text. */
 unsigned descriptors_named(pid_t pid, const char *text);
 
+/* Of this process, in bytes. */
+size_t heap_in_use(void);
+
 struct census census_take(pid_t pid);
 /* Waits until it has stopped changing. */
 struct census census_of_steady(pid_t pid);

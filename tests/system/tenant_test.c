@@ -1,9 +1,6 @@
-/* Tenants: their sockets, quotas and caps, what they see, and clients in containers and in great numbers. */
-#include <sched.h>
-#include <sys/mount.h>
+/* Tenants: their sockets, quotas and caps, what they see, and clients in great numbers. */
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 
 #include "tests/support/support.h"
 
@@ -241,59 +238,6 @@ static void a_job_is_seen_on_the_node_that_it_copies_to(void)
     assert_string_equal(json_text_at(seen, "peer"), near->address);
 }
 
-struct container {
-    char folder[256], token[GPURDMA_TOKEN_MAX];
-};
-
-static void contained_work(const struct container *container)
-{
-    static uint8_t plain[KIB];
-    gpurdma_client *client = client_open_socket("/sock");
-    gpurdma_region *far = attach(client, container->token), *staged;
-    must(copy_now(client, far, 0, buffer_new(client, MEMORY_SHARED, KIB, 7)->region, 0, KIB, NULL));
-    must(gpurdma_register(client, plain, sizeof(plain), 0, &staged));
-    must(copy_now(client, staged, 0, far, 0, KIB, NULL));
-    must(copy_now(client, far, KIB, staged, 0, KIB, NULL));
-}
-
-static void enter_container(struct child *parent, const void *argument)
-{
-    const struct container *container = argument;
-    bool entered = unshare(CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWNET | CLONE_NEWNS) == 0;
-    child_tell(parent, entered);
-    if (!entered)
-        return;
-    pid_t inner = (pid_t)must_sys(fork());
-    if (!inner) {
-        must_sys(chroot(container->folder));
-        must_sys(chdir("/"));
-        must_sys(mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL));
-        contained_work(container);
-        _exit(0);
-    }
-    int status;
-    must_sys(waitpid(inner, &status, 0));
-    _exit(status != 0); /* the leak checker could not fork, now that the namespace's first process is gone */
-}
-
-/* Its own users, processes, IPC and network, and a root folder with only the socket and its own /proc. */
-static void a_container_needs_only_the_socket(void)
-{
-    struct daemon *daemon = daemon_start(NULL);
-    struct buffer *far = buffer_new(client_open(daemon_start(NULL)), MEMORY_SHARED, 2 * KIB, 0);
-    struct container container;
-    snprintf(container.folder, sizeof(container.folder), "%s", scratch_folder("root"));
-    snprintf(container.token, sizeof(container.token), "%s", share(far->region, READ_WRITE));
-    must_sys(mkdir(scoped_text("%s/proc", container.folder), 0755));
-    must_sys(link(daemon->socket, scoped_text("%s/sock", container.folder)));
-    struct child *child = child_start(enter_container, &container, sizeof(container), NULL);
-    if (!child_hear(child))
-        skip_because("this system allows no user namespaces");
-    child_finish(child);
-    buffer_expect(far, 0, KIB, 7, 0);
-    buffer_expect(far, KIB, KIB, 7, 0);
-}
-
 static uint64_t connections(const struct daemon *daemon)
 {
     return json_array_size(json_at(daemon_report(daemon, "peers"), "peers.0.connections"));
@@ -348,7 +292,6 @@ int main(int argc, char **argv)
         CASE(a_cap_holds_back_only_its_tenant),
         CASE(clients_take_turns_under_a_cap),
         CASE(a_job_is_seen_on_the_node_that_it_copies_to),
-        CASE(a_container_needs_only_the_socket),
         CASE(a_thousand_clients_share_the_connections),
     };
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

@@ -82,7 +82,7 @@ int main(int argc, char **argv)
     raise_limit(RLIMIT_MEMLOCK);
 
     struct failure failure;
-    struct event *signals[ARRAY_SIZE(handled_signals)];
+    struct event *signals[ARRAY_SIZE(handled_signals)] = {0};
     node_lock(&node);
     if (node_open(&node, &failure) < 0 || node_start(&node, &failure) < 0 ||
         catch_signals(&node, signals, &failure) < 0) {
@@ -93,6 +93,7 @@ int main(int argc, char **argv)
     watchdog_start(&watchdog, &node);
     node_unlock(&node);
     serve(&node, signals);
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): node_open has set it
     if (!node.control->stopped_cleanly)
         _exit(EXIT_FAILURE); /* something is stuck, and would hold up an orderly end */
     node_close(&node);

@@ -124,7 +124,7 @@ enum cause grant_open(struct client *client, const struct grant_id *id, const st
         return CAUSE_NO_MEMORY;
     if ((grant->members = calloc(count, sizeof(*grant->members))))
         HASH_ADD(hh, node->registry->grants, id, sizeof(grant->id), grant);
-    if (!grant->hh.tbl) {
+    if (!grant->members || !grant->hh.tbl) {
         free(grant->members);
         free(grant);
         return CAUSE_NO_MEMORY;

@@ -93,7 +93,7 @@ static void answer_waiting(evutil_socket_t fd, short what, void *argument)
     }
     free(text);
     event_base_update_cache_time(exporter->node->events);
-    event_add(exporter->pause, &(struct timeval){.tv_usec = PAUSE_MS * 1000L});
+    alarm_set(exporter->pause, PAUSE_MS * MILLISECOND);
 }
 
 static void serve(struct visit *visit, const char *line)

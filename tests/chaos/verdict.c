@@ -151,7 +151,8 @@ bool verdict_explains(struct board *board, const struct parties *parties, int st
         return holds_on_a_node(&inquiry, parties->mutual ? inquiry.nodes : inquiry.home, has_crashed) ||
                left_unheard(&inquiry, inquiry.home);
     case EHOSTUNREACH:
-        return lost_a_link(&inquiry);
+        /* To an endpoint, its neighbour's daemon is a peer's daemon too. */
+        return lost_a_link(&inquiry) || (parties->mutual && has_crashed(&inquiry, inquiry.home));
     case EOWNERDEAD:
         return lost_a_party(parties, false) ||
                (parties->mutual && holds_on_a_node(&inquiry, inquiry.nodes, restated_late));

@@ -10,12 +10,12 @@
 
 static void *resize(void *block, size_t size)
 {
-    void *made = realloc(block, size);
-    for (int tries = 1; !made && size && tries < TRIES; tries++) {
+    for (int tries = 1;; tries++) {
+        void *made = realloc(block, size);
+        if (made || !size || tries == TRIES)
+            return made;
         nanosleep(&(struct timespec){.tv_nsec = PAUSE}, NULL);
-        made = realloc(block, size);
     }
-    return made;
 }
 
 static void *allocate(size_t size)

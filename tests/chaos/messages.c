@@ -51,7 +51,7 @@ static _Atomic uint8_t *fate_of(struct life *from, const struct life *to, uint64
 
 static void note_fate(struct life *from, const struct life *to, uint64_t number, uint8_t news)
 {
-    uint8_t fate = *fate_of(from, to, number) |= news;
+    uint8_t fate = atomic_fetch_or(fate_of(from, to, number), news) | news;
     bool lost = fate & SUCCEEDED && fate & MISSED;
     if (lost || (fate & FAILED_FOR_CERTAIN && fate & RECEIVED))
         fail_because("message %lu from worker %u to worker %u, of %zu bytes, %s", number, from->number,

@@ -64,7 +64,7 @@ static void a_written_key_is_read_back_and_never_replaced(void **state)
 static void what_editors_add_is_tolerated(void **state)
 {
     static const char *const texts[] = {LINE, "\xef\xbb\xbf" LINE "\r\n", "# ours\n\n \t" LINE " \n\n # end",
-                                        "gpurdma-key-1 \t " DIGITS};
+                                        ("gpurdma-key-1 \t " DIGITS)};
     for (size_t i = 0; i < ARRAY_SIZE(texts); i++)
         assert_string_equal(read_as(*state, texts[i], 0600).text, "");
 }

@@ -29,7 +29,7 @@ FULL_CHOICE := $(call chosen,$(PACKAGE_TEST) $(PYTHON_TEST) $(CHAOS_TEST) $(TEST
 double_for = $(if $(filter-out $(UNIT_TESTS) $(GUEST_RIG_TESTS),$(1)),$(CUDA_DOUBLE))
 shim_for   = $(if $(filter $(GUEST_TESTS),$(1)),$(VERBS_SHIM))
 needs_of   = $(1) $(call double_for,$(1)) $(call shim_for,$(1)) \
-             $(if $(filter $(SYSTEM_TESTS) $(GUEST_PRODUCT_TESTS),$(1)),all)
+             $(if $(filter $(SYSTEM_TESTS) $(CHAOS_TEST) $(GUEST_PRODUCT_TESTS),$(1)),all)
 run_tests  = $(if $(strip $(1)),,$(error no test program matches T=$(T)))BUILD=$(BUILD) TEST_JOBS=$(TEST_JOBS) tests/run \
              $(addprefix --double ,$(dir $(call double_for,$(1)))) $(addprefix --shim ,$(call shim_for,$(1))) \
              $(if $(HAVE_CUDA),,--skip "the CUDA double" "no CUDA Toolkit in $(CUDA_HOME)") \

@@ -2,7 +2,6 @@
 ifndef SANITIZE
 SCARCITY_SHIM := $(BUILD)/tests/scarcity.so
 SCARCITY_TEST := $(BUILD)/tests/scarcity_test
-TEST_PROGRAMS += $(SCARCITY_TEST)
 SYSTEM_TESTS  += $(SCARCITY_TEST)
 
 $(BUILD)/obj/tests/scarcity/shim.o: ALL_CFLAGS += -fno-builtin -U_FORTIFY_SOURCE

@@ -69,6 +69,7 @@ static void finish(struct departure *departure, uint64_t position)
 {
     struct peer *peer = departure->send->peer;
     bool urgent = departure->wanted > PUSH_MAX;
+    departure->send->id = departure->id;
     delist(departure);
     send_written(dissolve(departure), position, urgent);
     peer_unuse(peer);
@@ -118,7 +119,7 @@ static struct departure *departure_new(struct send *send)
     struct departure *departure = malloc(sizeof(*departure));
     if (!departure)
         return NULL;
-    while (departure_find(peer, ++peer->next_id))
+    while (++peer->next_id == 0 || departure_find(peer, peer->next_id))
         continue;
     *departure = (struct departure){.id = peer->next_id, .send = send, .wanted = send->payload.bytes};
     list_init(&departure->link);

@@ -169,6 +169,8 @@ static enum verdict take_stop(struct peer *peer, struct record record)
         incoming_fail(incoming, cause_from_afar(stop.cause), false);
     if (departure)
         departure_fail(departure, cause_from_afar(stop.cause), false);
+    else if (!by_sender)
+        sends_take_refusal(peer, record.header.id, cause_from_afar(stop.cause));
     return TAKEN;
 }
 

@@ -130,6 +130,16 @@ void sends_urge(gpurdma_endpoint *endpoint)
     }
 }
 
+void sends_take_refusal(struct peer *peer, uint32_t id, enum cause cause)
+{
+    list_for_each (struct send, send, &peer->delivering, link) {
+        if (id && send->id == id) {
+            send_end(send, cause);
+            return;
+        }
+    }
+}
+
 void sends_fail(struct peer *peer, enum cause cause)
 {
     list_for_each (struct send, send, &peer->delivering, link)

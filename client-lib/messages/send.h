@@ -17,6 +17,7 @@ struct send {
         int8_t priority;
     } options;
     bool carried; /* the request's bytes are a copy's */
+    uint32_t id;  /* of a long one that is being delivered; else 0 */
 };
 
 _Static_assert(sizeof(struct send) <= LOCAL_ROOM_BYTES, "a send fits in its request");
@@ -46,6 +47,8 @@ const struct payload *send_buffers(const struct local *local);
 /* Begins queued sends. Returns false if one waits for room. */
 bool sends_write(struct peer *peer);
 void sends_confirm(struct peer *peer);
+/* The receive has failed, although the message's last record was written before that was known here. */
+void sends_take_refusal(struct peer *peer, uint32_t id, enum cause cause);
 void sends_fail(struct peer *peer, enum cause cause);
 /* For a closing endpoint. Spares what is as good as sent, and returns whether nothing is left to deliver. */
 bool sends_wind_down(struct peer *peer);

@@ -256,6 +256,29 @@ static void deregistering_fails_no_message(const void *of_sender)
     buffer_expect_all(s.target, SEED);
 }
 
+/* All of the message is in the sender's ring, so its last bytes still arrive. */
+static void a_receive_that_fails_halfway_fails_its_send(void)
+{
+    const size_t bytes = 200 * KIB;
+    struct daemon_options options = {.arguments = WORDS("--peer-timeout", "30000")};
+    struct relay *relay = relay_start();
+    struct couple c = couple_on(daemon_start(&options), daemon_start_behind(relay, &options), 0);
+    must(result_of(c.a.client,
+                   party_send(&c.a, 2, "early", 5, NULL))); /* so that it dials, through the relay */
+    must(result_of(c.b.client, party_recv(&c.b, 2, scoped_alloc(5), 5, NULL)));
+    parties_greet(&c.a, &c.b);
+    uint8_t *source = memset(scoped_alloc(bytes), 1, bytes), *target = scoped_alloc(bytes);
+    gpurdma_request receive = party_recv(&c.b, 1, target, bytes, NULL);
+    relay_stall_after(relay, bytes / 2);
+    gpurdma_request send = party_send(&c.a, 1, source, bytes, NULL);
+    wait_until(relay_state(relay).stalled && __atomic_load_n(target, __ATOMIC_RELAXED) == 1);
+    must(gpurdma_cancel(c.b.client, receive));
+    must_fail(ECANCELED, result_of(c.b.client, receive));
+    relay_stall(relay, false);
+    must_fail(ECANCELED, result_of(c.a.client, send));
+    parties_greet(&c.a, &c.b);
+}
+
 static void a_silent_node_is_reported_and_comes_back(void)
 {
     struct daemon_options options = {.arguments = WORDS("--peer-timeout", "1500")};
@@ -306,6 +329,7 @@ int main(int argc, char **argv)
         CASE(releasing_a_region_cancels_its_message),
         CASE_IN(deregistering_fails_no_message, senders),
         CASE_IN(deregistering_fails_no_message, receivers),
+        CASE(a_receive_that_fails_halfway_fails_its_send),
         CASE(a_silent_node_is_reported_and_comes_back),
         CASE(neighbours_need_no_daemon),
     };

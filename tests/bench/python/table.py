@@ -64,6 +64,7 @@ class Process:
     def __init__(self, setting, cores, stack):
         def prepare():
             os.sched_setaffinity(0, cores)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell has its background jobs ignore it
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
         self.log, self.is_ours = stack.enter_context(tempfile.TemporaryFile()), setting.name == "gpurdma"

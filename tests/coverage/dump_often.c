@@ -1,5 +1,6 @@
 /* The agent always ends by being killed, so for make coverage it writes its counts as it goes. */
 #include <pthread.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define INTERVAL_US 100000
@@ -11,8 +12,16 @@ static void *dump_often(void *unused)
 {
     for (;;) {
         usleep(INTERVAL_US);
-        __gcov_dump();
-        __gcov_reset();
+        /* A child writes them: tests freeze the agent, which must not then hold the files' locks. */
+        pid_t writer = fork();
+        if (writer == 0) {
+            __gcov_dump();
+            _exit(0);
+        }
+        if (writer > 0) {
+            __gcov_reset();
+            waitpid(writer, NULL, 0);
+        }
     }
     return unused;
 }

@@ -75,12 +75,17 @@ void link_free(struct link *link)
     free(control);
 }
 
+static bool is_abandoned(const struct link *link)
+{
+    return link->state == LINK_DOWN && !ledger_is_used(link);
+}
+
 static bool make_room(struct node *node)
 {
     if (HASH_CNT(in_ids, node->peers->by_id) < LINKS_MAX)
         return true;
     list_for_each (struct link, link, &node->links, in_node) {
-        if (link->state == LINK_DOWN && !ledger_is_used(link)) {
+        if (is_abandoned(link)) {
             link_free(link);
             return true;
         }
@@ -95,7 +100,7 @@ struct link *link_get(struct node *node, const struct node_id *id, const char *a
     struct link *link = control ? &control->link : make_room(node) ? link_new(node, id) : NULL;
     if (!link || link->state == LINK_UP || strcmp(link->address, address) == 0)
         return link;
-    if (link->state == LINK_DOWN && !ledger_is_used(link)) {
+    if (is_abandoned(link)) {
         claims_drop(link);
         text_clean(link->address, sizeof(link->address), address);
     } else {
@@ -115,7 +120,7 @@ static bool has_too_many_strangers(struct node *node, uint64_t client)
     if (HASH_CNT(in_ids, node->peers->by_id) < STRANGERS_MAX)
         return false;
     list_for_each (struct link, link, &node->links, in_node)
-        strangers += link->control->named_by == client && (link->state != LINK_DOWN || ledger_is_used(link));
+        strangers += link->control->named_by == client && !is_abandoned(link);
     return strangers >= STRANGERS_MAX;
 }
 
@@ -124,7 +129,7 @@ enum cause link_get_for_client(struct node *node, uint64_t client, const struct 
 {
     struct link_control *known;
     HASH_FIND(in_ids, node->peers->by_id, id, sizeof(*id), known);
-    bool is_new = !known || (known->link.state == LINK_DOWN && !ledger_is_used(&known->link));
+    bool is_new = !known || is_abandoned(&known->link);
     if (is_new && has_too_many_strangers(node, client))
         return CAUSE_QUOTA;
     if (!(*link = link_get(node, id, address)))

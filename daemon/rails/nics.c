@@ -6,11 +6,11 @@
 #include <string.h>
 
 #include "daemon/base/log.h"
-#include "daemon/channels/tcp/carrier.h"
 #include "daemon/channels/verbs/verbs.h"
 #include "daemon/control/json.h"
 #include "daemon/rails/choice.h"
 #include "daemon/rails/cpus.h"
+#include "daemon/rails/thread.h"
 
 int nics_open(struct node *node)
 {
@@ -63,7 +63,7 @@ void nics_close(struct node *node)
     if (!nics)
         return;
     for (unsigned i = 0; i < nics->count; i++)
-        carrier_stop(nics->at[i].carrier);
+        rail_thread_stop(nics->at[i].thread);
     locality_free(nics->loaded);
     free(nics);
     node->nics = NULL;
@@ -118,7 +118,7 @@ static json_t *describe_nic(struct node *node, unsigned rail)
                      "address", json_text_or_null(nic->address), "drained", nic->drained, "peers", peers,
                      "bytes_sent", (json_int_t)nic->traffic.sent, "bytes_received",
                      (json_int_t)nic->traffic.received, "bytes_in_flight", in_flight, "thread",
-                     nic->carrier || verbs_rail_has_thread(node, rail));
+                     nic->thread != NULL);
 }
 
 json_t *nics_report(struct node *node)

@@ -29,7 +29,7 @@ struct nic {
     char address[ADDRESS_MAX];
     Peer__Interface description;
 
-    struct carrier *carrier; /* its thread, once it has one */
+    struct rail_thread *thread; /* once it has one */
 };
 
 struct nics {

@@ -20,6 +20,3 @@ bool carrier_let_go(struct tcp_stream *stream);
  * the engine, and keep errno. Stepping in returns false if the stream has been destroyed meanwhile. */
 struct carrier *carrier_step_out(struct tcp_stream *stream);
 bool carrier_step_in(struct carrier *carrier);
-
-/* It has no streams left. Drops the lock while it waits. carrier may be NULL. */
-void carrier_stop(struct carrier *carrier);

@@ -19,6 +19,3 @@ void porter_let_go(struct verbs_connection *connection);
  * the connection meanwhile, which may then be freed. */
 struct porter *porter_step_out(struct verbs_connection *connection);
 bool porter_step_in(struct porter *porter);
-
-/* Without the lock. It has no connections left. porter may be NULL. */
-void porter_stop(struct porter *porter);

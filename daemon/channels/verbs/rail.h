@@ -30,7 +30,6 @@ struct rail {
     enum transport transport;
     uint32_t max_message;
     struct ibv_port_attr state;
-    struct porter *porter; /* once it has one */
     struct wrecker wrecker;
 
     unsigned address_count;

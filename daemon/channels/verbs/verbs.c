@@ -53,10 +53,8 @@ int verbs_open(struct node *node)
 void verbs_close(struct node *node)
 {
     struct verbs *verbs = node->verbs;
-    for (unsigned i = 0; i < node->rail_count; i++) {
-        porter_stop(verbs->rails[i].porter);
+    for (unsigned i = 0; i < node->rail_count; i++)
         wrecker_close(&verbs->rails[i].wrecker);
-    }
     for (unsigned i = 0; i < verbs->device_count; i++) {
         if (verbs->devices[i].alarms)
             event_free(verbs->devices[i].alarms);
@@ -77,11 +75,6 @@ void verbs_close(struct node *node)
 Peer__Rail **verbs_rails(const struct node *node)
 {
     return node->verbs ? node->verbs->descriptions : NULL;
-}
-
-bool verbs_rail_has_thread(const struct node *node, unsigned rail)
-{
-    return rail < node->rail_count && node->verbs->rails[rail].porter;
 }
 
 static const char *state_name(const struct rail *rail)

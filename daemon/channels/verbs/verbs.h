@@ -19,7 +19,6 @@ void verbs_unpin(struct region *region);
 
 /* This node's rails for a Hello, node->rail_count of them. Needs no lock. */
 Peer__Rail **verbs_rails(const struct node *node);
-bool verbs_rail_has_thread(const struct node *node, unsigned rail);
 /* Sets the keys rails and rail_note. */
 void verbs_report(struct node *node, json_t *object);
 

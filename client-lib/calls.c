@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "client-lib/client.h"
+#include "proto/process_order.h"
 
 static void drop_outgoing(struct connection *connection)
 {
@@ -63,7 +64,7 @@ int call_start(gpurdma_client *client, Ctl__Call *body, const int *fds, size_t f
         list_append(&connection->calls, &call->link);
     }
     connection->unanswered++;
-    daemon_order_release();
+    process_order_release();
     __atomic_fetch_add(&client->requests.rings->messages_sent, 1, __ATOMIC_SEQ_CST);
 
     bool backed_up = !list_empty(&connection->outgoing);
@@ -102,7 +103,7 @@ int call_exchange(gpurdma_client *client, Ctl__Call *body, const int *fds, size_
         return status;
     if (!call.reply.body)
         return CALL_INTERRUPTED;
-    daemon_order_acquire();
+    process_order_acquire();
     *reply = call.reply;
     return 0;
 }
@@ -196,7 +197,7 @@ static void receive(gpurdma_client *client)
             deliver(client, &message, &sequels);
     }
     pthread_mutex_unlock(&client->mutex);
-    daemon_order_acquire();
+    process_order_acquire();
     for (struct call *call; (call = list_pop(&sequels, struct call, link));)
         call->sequel(client, call);
 }

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "client-lib/error.h"
+#include "proto/process_order.h"
 #include "proto/shm.h"
 
 #define LOOKS_PER_YIELD 8
@@ -85,7 +86,7 @@ void requests_reap(struct requests *requests)
     const struct rings *rings = requests->rings;
     /* Sequentially consistent, since it is also the second look after arming a queue. */
     uint32_t completed = __atomic_load_n(&rings->completed, __ATOMIC_SEQ_CST);
-    daemon_order_acquire();
+    process_order_acquire();
     for (uint32_t next = requests->reaped; next != completed; next++) {
         if (completed - next > PREFETCHED_COMPLETIONS) {
             uint64_t soon = rings->completions[(next + PREFETCHED_COMPLETIONS) % RING_SLOTS];

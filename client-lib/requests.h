@@ -5,6 +5,7 @@
 
 #include "client-lib/arena.h"
 #include "proto/cause.h"
+#include "proto/process_order.h"
 #include "proto/ring.h"
 #include "proto/spin.h"
 
@@ -124,7 +125,7 @@ static inline void requests_append(struct requests *requests, uint64_t id)
 /* Follow with requests_rouse_daemon, which needs no lock. */
 static inline void requests_publish(struct requests *requests)
 {
-    daemon_order_release();
+    process_order_release();
     __atomic_exchange_n(&requests->rings->submitted, requests->submitted, __ATOMIC_SEQ_CST);
 }
 

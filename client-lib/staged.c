@@ -6,6 +6,7 @@
 
 #include "client-lib/client.h"
 #include "gpu-agent/gpu.h"
+#include "proto/process_order.h"
 #include "proto/shm.h"
 
 static enum cause do_atomic(const gpurdma_region *region, struct bounce_job *job, struct extent extent)
@@ -88,12 +89,12 @@ static void serve(gpurdma_client *client, struct bounce_job *shared)
         return;
     }
     memcpy(job.extent, shared->extent, job.extent_bytes);
-    daemon_order_acquire();
+    process_order_acquire();
     const gpurdma_region *region = hold_region(client, job.handle);
     shared->cause = region ? do_job(&client->staged, region, &job) : CAUSE_STAGED_FAILED;
     shared->previous = job.previous;
     hold_region(client, 0);
-    daemon_order_release();
+    process_order_release();
 }
 
 static void await_job(struct bounce *bounce, uint32_t done, struct spin *spin)

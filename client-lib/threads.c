@@ -4,10 +4,6 @@
 
 #include "client-lib/error.h"
 
-#ifdef __SANITIZE_THREAD__
-char daemon_order;
-#endif
-
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
 {
     sigset_t all, before;

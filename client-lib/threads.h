@@ -35,15 +35,3 @@ static inline void yield_unlock(struct yield_lock *lock)
 {
     __atomic_store_n(&lock->held, 0, __ATOMIC_RELEASE);
 }
-
-/* The daemon orders a staged server's accesses against those of the threads that submit and wait, but
- * ThreadSanitizer cannot see into another process. */
-#ifdef __SANITIZE_THREAD__
-#include <sanitizer/tsan_interface.h>
-extern char daemon_order;
-#define daemon_order_release() __tsan_release(&daemon_order)
-#define daemon_order_acquire() __tsan_acquire(&daemon_order)
-#else
-#define daemon_order_release() ((void)0)
-#define daemon_order_acquire() ((void)0)
-#endif

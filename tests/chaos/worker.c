@@ -145,6 +145,7 @@ void worker_main(struct child *parent, const void *argument)
         gpu_memory_delete(gpu_memory_new(MEMORY_GPU_INTERIOR, 1, &(uint8_t *){0}));
     struct census before = census_take(getpid());
     size_t heap = heap_in_use();
+    unsigned threads = running_threads(getpid());
 
     open_client(&worker);
     INSIST(&worker, gpurdma_endpoint_open(worker.client, NULL, &worker.endpoint));
@@ -153,6 +154,8 @@ void worker_main(struct child *parent, const void *argument)
     run_activities(&worker);
     gpurdma_close(worker.client);
 
+    /* Each of the double's streams has a thread with memory on the heap. All but the default one end soon. */
+    wait_until(running_threads(getpid()) <= threads + 1);
     if (heap_in_use() > heap + HEAP_KEPT)
         fail_because("the heap has grown from %zu to %zu bytes", heap, heap_in_use());
     census_await(getpid(), &before, CENSUS_ANY_MEMORY);

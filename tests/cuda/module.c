@@ -97,6 +97,8 @@ CUresult cuModuleUnload(CUmodule hmod)
     if (!is_loaded_in(hmod, current_context()))
         return CUDA_ERROR_INVALID_HANDLE;
     hmod->unloaded = true;
+    free(hmod->code);
+    hmod->code = NULL;
     hmod->context->objects--;
     context_drain(hmod->context);
     return process.fault;

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "proto/process_order.h"
 #include "tests/support/check.h"
 #include "tests/support/cleanup.h"
 
@@ -75,6 +76,7 @@ void child_finish(struct child *child)
 
 void child_send(struct child *other, const void *bytes, size_t size)
 {
+    process_order_release();
     for (size_t done = 0; done < size;)
         done += must_sys(send(other->socket, (const char *)bytes + done, size - done, MSG_NOSIGNAL));
 }
@@ -86,6 +88,7 @@ void child_receive(struct child *other, void *bytes, size_t size)
         if (in_parent && poll(&(struct pollfd){.fd = other->socket, .events = POLLIN}, 1, PATIENCE_MS) == 0)
             fail_because("child %d has said nothing for %d ms", other->pid, PATIENCE_MS);
         ssize_t got = read(other->socket, (char *)bytes + done, size - done);
+        process_order_acquire();
         if (got > 0)
             done += got;
         else if (got < 0 && errno == EINTR)

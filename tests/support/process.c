@@ -10,6 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "proto/process_order.h"
 #include "tests/support/check.h"
 #include "tests/support/cleanup.h"
 #include "tests/support/scratch.h"
@@ -79,6 +80,7 @@ static void launch(struct process *process, const char *const *argv, const char 
     uint64_t mark = cleanup_mark();
     const char *const *environment = environment_with(changes);
     int log = must_sys(open(process->log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644));
+    process_order_release();
     pid_t parent = getpid(), pid = must_sys(fork());
     if (pid == 0)
         become(argv, environment, parent, log, fd, as_fd);
@@ -122,6 +124,7 @@ bool process_has_ended(struct process *process)
 {
     int status;
     if (!process->ended && waitpid(process->pid, &status, WNOHANG) == process->pid) {
+        process_order_acquire();
         process->ended = true;
         process->status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
     }
@@ -195,6 +198,13 @@ void thaw(pid_t pid)
 bool pid_is_alive(pid_t pid)
 {
     return !all_threads_in(pid, "ZX");
+}
+
+unsigned running_threads(pid_t pid)
+{
+    const char *line = strstr(file_text(scoped_text("/proc/%d/status", pid)), "Threads:");
+    require(line);
+    return strtoul(line + strlen("Threads:"), NULL, 10);
 }
 
 unsigned open_descriptors(pid_t pid)

@@ -38,6 +38,7 @@ void freeze(pid_t pid);
 void thaw(pid_t pid);
 bool pid_is_alive(pid_t pid); /* a zombie is not */
 unsigned open_descriptors(pid_t pid);
+unsigned running_threads(pid_t pid);
 
 struct output {
     int status;

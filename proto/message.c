@@ -4,19 +4,12 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-#define FDS_PER_WRITE 253U
 #define FIRST_CAPACITY (4 * KIB)
 #define UNPACKED_EXCESS_MAX (32 * MIB) /* two packed bytes can stand for a struct of over a hundred */
 #define CONNECT_TIMEOUT_S 5
-
-union fd_batch {
-    struct cmsghdr header;
-    char bytes[CMSG_SPACE(FDS_PER_WRITE * sizeof(int))];
-};
 
 static size_t padding_bytes(size_t fd_count)
 {
@@ -48,9 +41,17 @@ void message_free(struct message *message)
     *message = (struct message){0};
 }
 
+static void discard(struct message_reader *reader, const int *fds, size_t count)
+{
+    if (reader->discard && count)
+        reader->discard(reader, fds, count);
+    else
+        close_all(fds, count);
+}
+
 static void drop_fds(struct message_reader *reader)
 {
-    close_all(reader->fds, reader->fd_count);
+    discard(reader, reader->fds, reader->fd_count);
     free(reader->fds);
     reader->fds = NULL;
     reader->fd_count = 0;
@@ -60,26 +61,29 @@ void message_reader_free(struct message_reader *reader)
 {
     drop_fds(reader);
     free(reader->bytes);
-    *reader = (struct message_reader){0};
+    *reader = (struct message_reader){.discard = reader->discard};
 }
 
-/* A socket that lingers would hold up whoever closes it, and no message has a use for one. */
-static void disarm(const int *fds, size_t count)
+size_t fds_received(struct msghdr *header, const int **fds)
 {
-    for (size_t i = 0; i < count; i++)
-        setsockopt(fds[i], SOL_SOCKET, SO_LINGER, &(struct linger){0}, sizeof(struct linger));
+    for (struct cmsghdr *part = CMSG_FIRSTHDR(header); part; part = CMSG_NXTHDR(header, part)) {
+        if (part->cmsg_level == SOL_SOCKET && part->cmsg_type == SCM_RIGHTS) {
+            *fds = (const int *)CMSG_DATA(part);
+            return (part->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+        }
+    }
+    return 0;
 }
 
-static void keep_fds(struct message_reader *reader, const struct cmsghdr *batch)
+static void keep_fds(struct message_reader *reader, struct msghdr *header)
 {
-    const int *fds = (const int *)CMSG_DATA(batch);
-    size_t count = (batch->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+    const int *fds;
+    size_t count = fds_received(header, &fds);
     if (!count)
         return;
-    disarm(fds, count);
     int *grown = reallocarray(reader->fds, reader->fd_count + count, sizeof(int));
     if (!grown) {
-        close_all(fds, count);
+        discard(reader, fds, count);
         reader->fds_lost = true;
         return;
     }
@@ -97,9 +101,7 @@ static int receive(struct message_reader *reader, int socket, void *buffer, size
     ssize_t got = TEMP_FAILURE_RETRY(recvmsg(socket, &header, MSG_CMSG_CLOEXEC));
     if (got < 0)
         return -errno;
-    for (struct cmsghdr *part = CMSG_FIRSTHDR(&header); part; part = CMSG_NXTHDR(&header, part))
-        if (part->cmsg_level == SOL_SOCKET && part->cmsg_type == SCM_RIGHTS)
-            keep_fds(reader, part);
+    keep_fds(reader, &header);
     if (header.msg_flags & MSG_CTRUNC)
         reader->fds_lost = true;
     if (reader->fds_lost)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <protobuf-c/protobuf-c.h>
+#include <sys/socket.h>
 
 #include "proto/list.h"
 
@@ -31,6 +32,17 @@ int message_take_fd(struct message *message, size_t index);
 /* Frees the body and closes the descriptors that were not taken. */
 void message_free(struct message *message);
 
+#define FDS_PER_WRITE 253U
+
+/* Room for the descriptors of one write. */
+union fd_batch {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(FDS_PER_WRITE * sizeof(int))];
+};
+
+/* Returns how many descriptors recvmsg has put in the batch that is its control buffer, and where. */
+size_t fds_received(struct msghdr *header, const int **fds);
+
 /* Zero it to begin. */
 struct message_reader {
     struct message_header header;
@@ -40,6 +52,8 @@ struct message_reader {
     int *fds;
     size_t fd_count;
     bool fds_lost;
+    /* If set, closes the descriptors of a message that cannot be handed over. */
+    void (*discard)(struct message_reader *reader, const int *fds, size_t count);
 };
 
 /* Reads towards one message of at most limit bytes, blocking only if the socket does. Returns 0 with the

@@ -51,6 +51,7 @@ struct workers {
     struct list queue; /* struct work */
     unsigned threads, idle, queued;
     bool closing;
+    unsigned busy_strands; /* with the node's lock */
 };
 
 void workers_open(struct node *node);
@@ -59,3 +60,14 @@ int workers_start(struct node *node);
 void workers_close(struct node *node);
 void work_start(struct node *node, struct work *work, void (*run)(struct work *),
                 void (*done)(struct work *));
+
+/* Work that one client can make last for ever. It runs in turn, and leaves other work all its threads. */
+struct strand {
+    struct node *node;
+    struct work turn, *current;
+    struct list waiting;
+};
+
+void strand_init(struct strand *strand, struct node *node);
+void strand_start(struct strand *strand, struct work *work, void (*run)(struct work *),
+                  void (*done)(struct work *));

@@ -4,6 +4,7 @@
 #include "daemon/node.h"
 
 #define WORKERS_MAX 32U
+#define STRAND_WORKERS_MAX 1024U
 #define IDLE_SECONDS 2
 
 static void finish_work(struct task *task)
@@ -107,7 +108,8 @@ void work_start(struct node *node, struct work *work, void (*run)(struct work *)
     list_append(&workers->queue, &work->finished.link);
     workers->queued++;
     pthread_cond_signal(&workers->changed);
-    if (workers->queued > workers->idle && workers->threads < WORKERS_MAX && add_worker(node) < 0)
+    unsigned limit = WORKERS_MAX + MIN(workers->busy_strands, STRAND_WORKERS_MAX);
+    if (workers->queued > workers->idle && workers->threads < limit && add_worker(node) < 0)
         log_warning("cannot start a worker thread, so set-up waits; raise TasksMax= (ulimit -u)");
     pthread_mutex_unlock(&workers->lock);
 }

@@ -38,7 +38,7 @@ static bool is_released(const struct client *client)
 {
     const struct region *bounce = client->staged.slots.region;
     return !client->intake.running_count && !client->unreleased && !client->lease_count &&
-           (!bounce || bounce->released);
+           !client->disposals && (!bounce || bounce->released);
 }
 
 /* Without them, a library would wait for this daemon's death. */
@@ -165,6 +165,7 @@ static struct client *allocate(struct node *node)
     list_init(&client->transfers);
     list_init(&client->ports);
     names_init_client(client);
+    strand_init(&client->strand, node);
     waiter_init(&client->farewell, finish_closing);
     task_init(&client->expulsion, close_expelled);
     staged_init(client);

@@ -37,6 +37,8 @@ struct client {
     struct waiter farewell;
     struct task expulsion;
     struct timer greeting;
+    struct strand strand; /* for set-up that touches its files and sockets */
+    unsigned disposals;
 
     struct intake intake;
     uint64_t charged[QUOTA_COUNT]; /* to its tenant, for itself; its regions have their own */

@@ -55,6 +55,7 @@ int control_open(struct node *node, struct failure *failure)
         return failure_set(failure, CAUSE_NO_MEMORY, "out of memory");
     control->node = node;
     list_init(&control->sockets);
+    strand_init(&control->strays, node);
     set_quotas(control);
     control->own_pidfd = (int)syscall(SYS_pidfd_open, getpid(), 0);
     control->inherited_count = sd_listen_fds(true);

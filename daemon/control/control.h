@@ -10,6 +10,7 @@ struct control {
     struct listening *main_socket, *admin_socket; /* the second may be NULL */
     int inherited_count;                          /* of sockets from the supervisor */
     struct deposit *deposits;
+    struct strand strays; /* closes the connections that were turned away */
     uint64_t last_client_id;
     unsigned client_count;
     uint64_t descriptors_each, mapped_bytes_each; /* what one client's regions may hold */

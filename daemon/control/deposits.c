@@ -1,11 +1,10 @@
 /* Descriptors that a client leaves under a secret, for other clients of its tenant to fetch. */
-#include <fcntl.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "daemon/control/call.h"
 #include "daemon/control/control.h"
+#include "daemon/control/disposal.h"
 #include "daemon/control/socket.h"
 #include "proto/hash.h"
 
@@ -55,18 +54,6 @@ static void withdraw(struct deposit *deposit)
     free(deposit);
 }
 
-/* Memory, GPU handles and eventfds. Closing anything else could block, and a socket could keep its own client
- * alive. */
-static bool may_keep(int fd)
-{
-    if (fcntl(fd, F_GET_SEALS) >= 0)
-        return true;
-    struct statx facts;
-    if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &facts) < 0)
-        return false;
-    return S_ISCHR(facts.stx_mode) || (facts.stx_mode & S_IFMT) == 0;
-}
-
 static int check_deposit(const struct call *call, struct failure *failure)
 {
     const struct client *client = call->client;
@@ -78,7 +65,7 @@ static int check_deposit(const struct call *call, struct failure *failure)
             "the daemon holds too many descriptors for this client's groups; close some groups, "
             "or raise its LimitNOFILE=");
     for (size_t i = 0; i < count; i++)
-        if (!may_keep(call->message->fds[i]))
+        if (!descriptor_is_plain(call->message->fds[i])) /* a socket could keep its own client alive */
             return failure_set(failure, CAUSE_INVALID, "only memory and eventfds can be deposited");
     return tenant_afford(client->tenant, QUOTA_DESCRIPTORS, count, failure);
 }

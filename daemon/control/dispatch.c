@@ -5,6 +5,7 @@
 #include "daemon/channels/gpu/gpu.h"
 #include "daemon/control/call.h"
 #include "daemon/control/control.h"
+#include "daemon/control/disposal.h"
 #include "daemon/control/listener.h"
 #include "daemon/control/socket.h"
 #include "daemon/device/device.h"
@@ -12,6 +13,14 @@
 #include "proto/text.h"
 
 #define DESCRIPTORS_EACH_CLIENT 4 /* its socket, pidfd, arena and doorbell */
+
+/* Returns -1 for anything but memory and its like, which stays in the message. */
+static int take_memory(const struct call *call, size_t index)
+{
+    struct message *message = call->message;
+    bool plain = index < message->fd_count && descriptor_is_plain(message->fds[index]);
+    return plain ? message_take_fd(message, index) : -1;
+}
 
 static int accept_hello(const struct call *call, struct failure *failure)
 {
@@ -36,8 +45,7 @@ static int accept_hello(const struct call *call, struct failure *failure)
         client_charge(client, QUOTA_DESCRIPTORS, DESCRIPTORS_EACH_CLIENT, failure) < 0 ||
         client_charge(client, QUOTA_CLIENTS, 1, failure) < 0)
         return -EDQUOT;
-    int rings = message_take_fd(call->message, 0);
-    return intake_open(client, rings, message_take_fd(call->message, 1), failure);
+    return intake_open(client, take_memory(call, 0), take_memory(call, 1), failure);
 }
 
 static void call_hello(const struct call *call)
@@ -76,7 +84,7 @@ static void call_set_bounce(const struct call *call)
 {
     struct failure failure = {0};
     if (client_charge(call->client, QUOTA_DESCRIPTORS, 1, &failure) == 0)
-        staged_open(call->client, message_take_fd(call->message, 0), &failure);
+        staged_open(call->client, take_memory(call, 0), &failure);
     reply_failure(call->client, call->serial, &failure);
 }
 

@@ -8,6 +8,7 @@
 #include "daemon/channels/verbs/verbs.h"
 #include "daemon/control/call.h"
 #include "daemon/control/control.h"
+#include "daemon/control/disposal.h"
 #include "daemon/control/socket.h"
 #include "proto/limits.h"
 #include "proto/shm.h"
@@ -54,6 +55,7 @@ static void free_registration(struct registration *registration)
             region_close(registration->entries[i].region, CAUSE_REVOKED);
         region_unref(registration->entries[i].region);
     }
+    dispose_of_rest(client, &registration->message);
     message_free(&registration->message);
     free(registration);
     client->registering = false;
@@ -231,6 +233,19 @@ static int check_limits(const struct client *client, size_t count, uint64_t desc
     return 0;
 }
 
+/* Those of a region are its file or its shared memory, its dma-buf, and its chunks. */
+static bool kept_memory_is_plain(const Ctl__Register *add, const int *fds)
+{
+    for (size_t i = 0; i < add->n_regions; i++) {
+        const Ctl__RegionSpec *spec = add->regions[i];
+        for (size_t at = spec->file + spec->dmabuf; at < count_fds(spec); at++)
+            if (!descriptor_is_plain(fds[at]))
+                return false;
+        fds += count_fds(spec);
+    }
+    return true;
+}
+
 static int check_specs(const struct call *call, struct failure *failure)
 {
     const Ctl__Register *add = call->body->add;
@@ -249,7 +264,7 @@ static int check_specs(const struct call *call, struct failure *failure)
         descriptors += spec->shared || spec->file;
         mapped_bytes += spec->shared ? spec->size : 0;
     }
-    if (!sound || fds != call->message->fd_count)
+    if (!sound || fds != call->message->fd_count || !kept_memory_is_plain(add, call->message->fds))
         return failure_set(failure, CAUSE_INVALID, "%s", cause_text(CAUSE_INVALID));
     return check_limits(call->client, add->n_regions, descriptors, mapped_bytes, failure);
 }
@@ -313,8 +328,14 @@ void call_register(const struct call *call)
     client->registering = true;
 
     size_t next_fd = 0;
-    for (size_t i = 0; i < add->n_regions && !registration->failure.cause; i++)
+    bool has_file = false;
+    for (size_t i = 0; i < add->n_regions && !registration->failure.cause; i++) {
+        has_file |= add->regions[i]->file;
         if (!add_entry(registration, add->regions[i], &next_fd))
             failure_set(&registration->failure, CAUSE_NO_MEMORY, "%s", cause_text(CAUSE_NO_MEMORY));
-    work_start(client->node, &registration->work, reach_all, import_all);
+    }
+    if (has_file)
+        strand_start(&client->strand, &registration->work, reach_all, import_all);
+    else
+        work_start(client->node, &registration->work, reach_all, import_all);
 }

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "daemon/control/call.h"
+#include "daemon/control/disposal.h"
 
 #ifndef SO_PEERPIDFD
 #define SO_PEERPIDFD 77
@@ -35,8 +36,9 @@ struct client_socket {
 static bool may_read(const struct client_socket *socket)
 {
     const struct client *client = socket->client;
-    return !client->registering && !client->closing && !client->expelled && !client->node->stopping &&
-           client->pending_count < CLIENT_CALLS_MAX && list_empty(&socket->sending);
+    return !client->registering && !client->disposals && !client->closing && !client->expelled &&
+           !client->node->stopping && client->pending_count < CLIENT_CALLS_MAX &&
+           list_empty(&socket->sending);
 }
 
 static void free_messages(struct list *messages)
@@ -45,13 +47,23 @@ static void free_messages(struct list *messages)
         outgoing_free(message);
 }
 
-static void free_socket(struct client_socket *socket)
+static void dispose_of_stray(struct message_reader *reader, const int *fds, size_t count)
+{
+    struct client *client = container_of(reader, struct client_socket, reader)->client;
+    node_lock(client->node);
+    dispose_of(client->node, client, fds, count);
+    node_unlock(client->node);
+}
+
+static void free_socket(struct node *node, struct client_socket *socket)
 {
     struct event *events[] = {socket->readable, socket->writable, socket->death};
     for (size_t i = 0; i < ARRAY_SIZE(events); i++)
         if (events[i])
             event_free(events[i]);
-    close(socket->fd);
+    dispose_of(node, socket->client, socket->reader.fds, socket->reader.fd_count);
+    socket->reader.fd_count = 0;
+    dispose_of_connection(node, socket->client, socket->fd);
     if (socket->pidfd >= 0)
         close(socket->pidfd);
     message_reader_free(&socket->reader);
@@ -110,7 +122,7 @@ static void attend(struct task *task)
         task_cancel(task);
         timer_clear(client->node, &socket->pause);
         client->socket = NULL;
-        free_socket(socket);
+        free_socket(client->node, socket);
         client_unref(client);
         return;
     }
@@ -143,6 +155,8 @@ static bool read_call(struct client_socket *socket)
         await_memory(socket);
     else if (status < 0)
         client_expel(client, "it sent a message that is malformed or too large");
+    if (status == 0)
+        dispose_of_rest(client, &message);
     /* A report is costly, so it ends the client's turn. */
     bool more = status == 0 && may_read(socket) &&
                 ((const Ctl__Call *)message.body)->body_case != CTL__CALL__BODY_REPORT;
@@ -181,10 +195,13 @@ void socket_serve(struct node *node, int fd, struct listening *arrived_on)
     struct client_socket *socket = calloc(1, sizeof(*socket));
     if (!socket || getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)}) < 0) {
         free(socket);
-        close(fd);
+        node_lock(node);
+        dispose_of_connection(node, NULL, fd);
+        node_unlock(node);
         return;
     }
     socket->fd = fd;
+    socket->reader.discard = dispose_of_stray;
     socket->pause.fire = end_pause;
     socket->pidfd = open_pidfd(fd, peer.pid);
     list_init(&socket->sending);
@@ -203,7 +220,7 @@ void socket_serve(struct node *node, int fd, struct listening *arrived_on)
         client->socket = socket;
         attend(&socket->attending);
     } else {
-        free_socket(socket);
+        free_socket(node, socket);
     }
     node_unlock(node);
 }

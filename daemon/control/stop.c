@@ -50,7 +50,8 @@ static void advance(struct waiter *waiter)
         staging_close(node->pool, CAUSE_CANCELLED);
         control->stop_stage = STOP_CLOSING_POOL;
     }
-    if (control->stop_stage != STOP_CLOSING_POOL || (node->pool->region && !node->pool->region->released)) {
+    if (control->stop_stage != STOP_CLOSING_POOL || node->workers.busy_strands ||
+        (node->pool->region && !node->pool->region->released)) {
         engine_wait(node, waiter);
         return;
     }

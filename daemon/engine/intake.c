@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "daemon/control/client.h"
+#include "daemon/control/disposal.h"
 #include "daemon/device/device.h"
 #include "daemon/engine/batch.h"
 #include "daemon/engine/spread.h"
@@ -278,8 +279,7 @@ void intake_resubmit(struct client *client, const struct ring_request *request)
 void intake_set_queue(struct client *client, unsigned queue, int fd)
 {
     int *place = &client->intake.queue_fds[queue];
-    if (*place >= 0)
-        close(*place);
+    dispose_of(client->node, client, place, 1);
     *place = fd;
 }
 

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "daemon/control/call.h"
+#include "daemon/control/disposal.h"
 #include "daemon/memory/grant.h"
 #include "daemon/pairs/mirror.h"
 #include "daemon/peers/address.h"
@@ -116,13 +117,13 @@ static void close_port(struct port *port)
     tenant_refund(tenant, QUOTA_PINNED_BYTES, HASH_CNT(in_slots, port->by_slot) * MIRROR_BYTES);
     tenant_refund(tenant, QUOTA_DESCRIPTORS, PORT_DESCRIPTORS);
     port->client->port_count--;
-    port->client = NULL;
     list_remove(&port->in_client);
     close(port->memory);
     poller_deactivate(&port->poller);
     engine_unwatch(node, &port->line);
     shutdown(port->line.fd, SHUT_RDWR);
-    close(port->line.fd);
+    dispose_of(node, port->client, &port->line.fd, 1);
+    port->client = NULL;
     if (node->stopping) { /* its pairs go on under the next daemon */
         free_port(port);
         return;
@@ -164,6 +165,21 @@ static bool arm_port(struct poller *poller)
     return !slot_set_any(&port->words->work);
 }
 
+/* No note has descriptors, but those that find no room would be closed by the kernel, on this thread. */
+static ssize_t receive_note(struct port *port, struct note *note)
+{
+    union fd_batch control;
+    struct iovec piece = {note, sizeof(*note)};
+    struct msghdr header = {
+        .msg_iov = &piece, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof(control)};
+    ssize_t got = recvmsg(port->line.fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    const int *fds;
+    size_t count = got < 0 ? 0 : fds_received(&header, &fds);
+    if (count)
+        dispose_of(port->node, port->client, fds, count);
+    return count ? 0 : got;
+}
+
 static void read_line(struct watch *watch, uint32_t events)
 {
     (void)events;
@@ -171,7 +187,7 @@ static void read_line(struct watch *watch, uint32_t events)
     poller_activate(port->node, &port->poller);
     for (int i = 0; i < NOTES_EACH_TURN; i++) {
         struct note note;
-        ssize_t got = recv(watch->fd, &note, sizeof(note), MSG_DONTWAIT);
+        ssize_t got = receive_note(port, &note);
         if (got < 0 && (errno == EAGAIN || errno == EINTR))
             return;
         if (got != sizeof(note)) {

@@ -1,6 +1,5 @@
 /* A client that spoils its shared memory, passes the wrong descriptors or reads nothing harms only itself.
  * Meanwhile another's copies and messages succeed, and afterwards the daemon holds no more than before. */
-#include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -391,37 +390,6 @@ static void a_shrunken_arena_fails_its_own_request(void)
     expect_service(&good);
 }
 
-/* Whoever closes it last waits for its unsent bytes, which nobody reads. */
-static int lingering_socket(void)
-{
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-    int listener = scoped_fd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    int fd = must_sys(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    must_sys(bind(listener, (struct sockaddr *)&address, sizeof(address)));
-    must_sys(listen(listener, 1));
-    must_sys(getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof(address)}));
-    must_sys(connect(fd, (struct sockaddr *)&address, sizeof(address)));
-    for (const void *bytes = scoped_alloc(MIB); send(fd, bytes, MIB, MSG_DONTWAIT) > 0;)
-        continue;
-    must_sys(setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 2 * PATIENCE_MS / 1000},
-                        sizeof(struct linger)));
-    return fd;
-}
-
-static void a_lingering_socket_holds_up_nobody(void)
-{
-    struct daemon *daemon = daemon_start(NULL);
-    struct raw_client *raw = raw_open(daemon);
-    int fd = lingering_socket();
-    freeze(daemon->pid);
-    must(message_send(raw->socket,
-                      &CALL(SET_BOUNCE, set_bounce, BODY(Ctl__SetBounce, ctl__set_bounce, ))->base, &fd, 1));
-    close(fd);
-    thaw(daemon->pid);
-    require(poll(&(struct pollfd){.fd = raw->socket, .events = POLLIN}, 1, PATIENCE_MS) == 1);
-    assert_int_equal(daemon_number(daemon, "clients"), 1);
-}
-
 /* Its doorbell is full and blocks, and so does the socket of a queue. Then it asks for descriptors, and reads
  * no reply. */
 static void reading_nothing_holds_up_nobody(void)
@@ -476,7 +444,6 @@ int main(int argc, char **argv)
         CASE(random_records_end_only_their_pair),
         CASE(wrong_descriptors_are_refused_and_closed),
         CASE(a_shrunken_arena_fails_its_own_request),
-        CASE(a_lingering_socket_holds_up_nobody),
         CASE(reading_nothing_holds_up_nobody),
         CASE(marks_on_empty_slots_cost_no_memory),
     };

@@ -99,12 +99,33 @@ static void a_graph_lives_through_a_crash_and_a_close(void)
     CUDA(cuGraphExecDestroy(instance));
 }
 
+static void graphs_hold_a_limited_number_of_requests(void)
+{
+    enum { REQUESTS = 16384 };
+    struct scene scene = gpu_scene(&ipc_here);
+    struct lane *lane = lane_new();
+    gpurdma_prepared *prepared;
+    must(gpurdma_prepare((const struct gpurdma_layout *[]){LAYOUT(.region = scene.attached, .bytes = 8)}, 1,
+                         LAYOUT(.region = scene.near->region, .bytes = 8), &prepared));
+    const struct gpurdma_copy_opts *opts[] = {ON(lane)};
+    CUDA(cuStreamBeginCapture(lane->stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    for (int i = 0; i < REQUESTS; i++)
+        must(gpurdma_replay(prepared, opts, NULL));
+    must_fail(EAGAIN, gpurdma_replay(prepared, opts, NULL));
+    expect_text(gpurdma_last_error(), "16384");
+    CUDA(cuGraphExecDestroy(lane_end_capture(lane)));
+    wait_until(gpurdma_replay(prepared, opts, NULL) == 0);
+    lane_finish(lane);
+    expect_no_failure(scene.client);
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
         CASE_IN(a_graph_replays_its_copies, ipc_there),
         CASE_IN(a_graph_replays_its_copies, staged_here),
         CASE(a_graph_lives_through_a_crash_and_a_close),
+        CASE(graphs_hold_a_limited_number_of_requests),
     };
     use_one_hardware_queue();
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

@@ -1,4 +1,6 @@
 /* However a request on a stream fails or is refused, it says why, and the stream goes on. */
+#include <fcntl.h>
+
 #include "tests/system/stream_scene.h"
 
 #ifdef HAVE_CUDA
@@ -156,6 +158,36 @@ static void bad_calls_say_why_and_leave_the_stream_free(void)
     expect_no_failure(scene.client);
 }
 
+static void pieces_and_bytes_that_are_bounced_have_limits(void)
+{
+    enum { PIECES = 65536 };
+    need_gpu();
+    struct scene scene = scene_new(&staged_here, 2 * (PIECES + 1));
+    struct lane *lane = lane_new();
+    for (uint64_t count = PIECES + 1; count >= PIECES; count--) {
+        int status = gpurdma_copy_layout(LAYOUT(.region = scene.attached, .bytes = count),
+                                         LAYOUT(.kind = GPURDMA_LAYOUT_STRIDED, .region = scene.near->region,
+                                                .bytes = 1, .dim_count = 1, .dims = {{count, 2}}),
+                                         ON(lane), NULL);
+        assert_int_equal(status, count > PIECES ? -E2BIG : 0);
+    }
+    expect_text(gpurdma_last_error(), "65536");
+    lane_finish(lane);
+    expect_no_failure(scene.client);
+    buffer_expect(scene.far, PIECES - 1, 1, NEAR_SEED, 2 * (PIECES - 1));
+
+    const uint64_t row = 2 * PIECES, rows = 4096 * MIB / row + 1;
+    int file = must_sys(open(scratch_file("sparse", ""), O_RDWR | O_CLOEXEC));
+    gpurdma_region *large;
+    must(gpurdma_register_file(scene.client, file, 0, rows * row, &large));
+    close(file);
+    must_fail(EDQUOT, gpurdma_copy_layout(LAYOUT(.region = large, .bytes = rows * row),
+                                          LAYOUT(.kind = GPURDMA_LAYOUT_STRIDED, .region = scene.near->region,
+                                                 .bytes = row, .dim_count = 1, .dims = {{rows, 0}}),
+                                          ON(lane), NULL));
+    expect_text(gpurdma_last_error(), "4096 MiB");
+}
+
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
@@ -163,6 +195,7 @@ int main(int argc, char **argv)
         CASE_IN(every_failure_lets_the_stream_go, staged_here),
         CASE(faults_refusals_and_full_queues_of_cuda_hang_nothing),
         CASE(bad_calls_say_why_and_leave_the_stream_free),
+        CASE(pieces_and_bytes_that_are_bounced_have_limits),
     };
     use_one_hardware_queue();
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

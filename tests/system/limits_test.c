@@ -74,18 +74,70 @@ static void sizes_of_regions(void)
     must(raw_register(raw, REGION_SPEC(1, MIB * MIB, .shared = true), &sparse, 1)->status);
 }
 
+static void need_descriptors(rlim_t count)
+{
+    struct rlimit limit;
+    must_sys(getrlimit(RLIMIT_NOFILE, &limit));
+    if (limit.rlim_max < count)
+        skip_because("the hard limit on descriptors is too low");
+    must_sys(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}));
+}
+
 static void files_of_a_client(void)
 {
     enum { FILES = 4096 };
-    struct rlimit limit;
-    must_sys(getrlimit(RLIMIT_NOFILE, &limit));
-    if (limit.rlim_max < 3 * FILES)
-        skip_because("the hard limit on descriptors is too low");
+    need_descriptors(3 * FILES);
     struct raw_client *raw = raw_open(node);
     int file = scoped_fd(shm_create("file", KIB));
     for (uint32_t handle = 1; handle <= FILES; handle++)
         must(raw_register(raw, REGION_SPEC(handle, 1, .file = true), &file, 1)->status);
     expect_reply(raw_register(raw, REGION_SPEC(FILES + 1, 1, .file = true), &file, 1), EDQUOT, "files");
+}
+
+static void leases_of_a_client(void)
+{
+    enum { LEASES = 1048576, AT_ONCE = 128 };
+    struct raw_client *raw = raw_open(node);
+    Ctl__Call *call = CALL(OPEN_LEASE, open_lease, BODY(Ctl__OpenLease, ctl__open_lease, 1));
+    for (uint64_t *lease = &call->open_lease->lease; *lease <= LEASES;) {
+        for (int i = 0; i < AT_ONCE; i++, ++*lease)
+            must(message_send(raw->socket, &call->base, NULL, 0));
+        for (int i = 0; i < AT_ONCE; i++) {
+            struct message reply;
+            must(message_read(&raw->reader, raw->socket, &ctl__reply__descriptor, KIB, &reply));
+            must(((const Ctl__Reply *)reply.body)->status);
+            message_free(&reply);
+        }
+    }
+    expect_reply(raw_call(raw, call, NULL, 0), EDQUOT, "1048576 leases");
+}
+
+/* The ports share their memory and their socket, which spares this process the descriptors. */
+static const Ctl__Reply *open_port(struct raw_client *raw, const int fds[2])
+{
+    uint8_t secret[ENDPOINT_SECRET_BYTES];
+    random_fill(secret, sizeof(secret));
+    return raw_call(
+        raw, CALL(OPEN_PORT, open_port, BODY(Ctl__OpenPort, ctl__open_port, PAIR_VERSION, BYTES_OF(secret))),
+        fds, 2);
+}
+
+static void endpoints_of_a_client_and_a_node(void)
+{
+    enum { EACH = 1024, ALL = 8192 };
+    need_descriptors(2 * ALL + 100);
+    struct daemon *daemon = daemon_start(NULL);
+    int ends[2];
+    must_sys(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
+    scoped_fd(ends[0]);
+    const int fds[] = {scoped_fd(shm_create("port", PORT_BYTES)), scoped_fd(ends[1])};
+    for (int clients = 0; clients < ALL / EACH; clients++) {
+        struct raw_client *raw = raw_open(daemon);
+        for (int i = 0; i < EACH; i++)
+            must(open_port(raw, fds)->status);
+        expect_reply(open_port(raw, fds), EDQUOT, "1024 endpoints");
+    }
+    expect_reply(open_port(raw_open(daemon), fds), EDQUOT, "a node 8192");
 }
 
 static void copy_layouts(gpurdma_client *client, const struct gpurdma_layout *dst,
@@ -384,6 +436,8 @@ int main(int argc, char **argv)
         CASE(regions_tokens_and_attachments),
         CASE(sizes_of_regions),
         CASE(files_of_a_client),
+        CASE(leases_of_a_client),
+        CASE(endpoints_of_a_client_and_a_node),
         CASE(layouts_at_their_limits),
         CASE(lengths_of_texts),
         CASE(messages_and_their_options),

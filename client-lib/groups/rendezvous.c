@@ -15,6 +15,7 @@ struct exchange {
     struct sequel sequel;
     gpurdma_group *group;
     bool sends, heeds_fault, ended;
+    bool confirmed; /* a send that waits for its delivery, and so reports a failure on the way */
     gpurdma_peer peer;
     unsigned topic;
     void *buffer;
@@ -52,7 +53,7 @@ static int carry_out(gpurdma_group *group, struct exchange *exchange, uint64_t d
     progress_lock(group->progress);
     struct gpurdma_copy_opts opts = progress_opts(group->progress, &exchange->sequel);
     opts.topic = exchange->topic;
-    opts.flags |= exchange->sends ? GPURDMA_BUFFERED : 0;
+    opts.flags |= exchange->sends && !exchange->confirmed ? GPURDMA_BUFFERED : 0;
     int status = exchange->sends ? gpurdma_send(group->endpoint, exchange->peer, 0, exchange->buffer,
                                                 exchange->bytes, &opts, &request)
                                  : gpurdma_recv(group->endpoint, exchange->peer, 0, 0, exchange->buffer,
@@ -235,7 +236,12 @@ bool rendezvous_hello(struct rendezvous *rendezvous)
     struct notice hello = notice_of(rendezvous->group, NOTICE_HELLO);
     hello.patience_ms = (uint64_t)ms_until(rendezvous->deadline);
     hello.card = rendezvous->card;
-    return send_to(rendezvous, 0, TOPIC_NOTICE, &hello, sizeof(hello));
+    return exchange_with(rendezvous, 0,
+                         (struct exchange){.sends = true,
+                                           .confirmed = true,
+                                           .topic = TOPIC_NOTICE,
+                                           .buffer = &hello,
+                                           .bytes = sizeof(hello)});
 }
 
 /* A welcome comes before the table, so that a fault can come instead. */

@@ -165,7 +165,8 @@ static struct client *allocate(struct node *node)
     list_init(&client->transfers);
     list_init(&client->ports);
     names_init_client(client);
-    strand_init(&client->strand, node);
+    strand_init(&client->file_work, node);
+    strand_init(&client->closing_work, node);
     waiter_init(&client->farewell, finish_closing);
     task_init(&client->expulsion, close_expelled);
     staged_init(client);

@@ -37,7 +37,7 @@ struct client {
     struct waiter farewell;
     struct task expulsion;
     struct timer greeting;
-    struct strand strand; /* for set-up that touches its files and sockets */
+    struct strand file_work, closing_work; /* for its files, and for what is disposed of */
     unsigned disposals;
 
     struct intake intake;

@@ -58,12 +58,13 @@ static struct disposal *disposal_new(struct node *node, struct client *client, s
 void dispose_of(struct node *node, struct client *client, const int *fds, size_t count)
 {
     struct disposal *disposal = NULL;
-    if (node->stopping)
-        return; /* the exit closes them, and no socket lingers then */
     for (size_t i = 0; i < count; i++) {
         if (fds[i] < 0)
             continue;
-        if (!descriptor_is_plain(fds[i]) && (disposal || (disposal = disposal_new(node, client, count - i))))
+        bool plain = descriptor_is_plain(fds[i]);
+        if (!plain && node->stopping)
+            continue; /* the exit closes it, and no socket lingers then */
+        if (!plain && (disposal || (disposal = disposal_new(node, client, count - i))))
             disposal->fds[disposal->count++] = fds[i];
         else
             close(fds[i]);
@@ -72,7 +73,7 @@ void dispose_of(struct node *node, struct client *client, const int *fds, size_t
         return;
     if (client)
         client_ref(client)->disposals++;
-    strand_start(client ? &client->strand : &node->control->strays, &disposal->work, close_all, finish);
+    strand_start(client ? &client->closing_work : &node->control->strays, &disposal->work, close_all, finish);
 }
 
 void dispose_of_connection(struct node *node, struct client *client, int fd)

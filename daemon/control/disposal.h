@@ -7,9 +7,8 @@
 /* Memory, a GPU handle or an eventfd, which may be closed anywhere. */
 bool descriptor_is_plain(int fd);
 
-/* Closes them, all but -1: plain ones at once, and others on the client's strand. Until then its calls are
- * not read, and it keeps its place among its tenant's clients. client is NULL for one that was turned away.
- */
+/* Closes them, all but -1: plain ones at once, and others on a thread of the client's. Until then its calls
+ * are not read, and it counts among its tenant's connections. client is NULL for one that was turned away. */
 void dispose_of(struct node *node, struct client *client, const int *fds, size_t count);
 /* For a client's stream socket. */
 void dispose_of_connection(struct node *node, struct client *client, int fd);

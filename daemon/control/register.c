@@ -335,7 +335,7 @@ void call_register(const struct call *call)
             failure_set(&registration->failure, CAUSE_NO_MEMORY, "%s", cause_text(CAUSE_NO_MEMORY));
     }
     if (has_file)
-        strand_start(&client->strand, &registration->work, reach_all, import_all);
+        strand_start(&client->file_work, &registration->work, reach_all, import_all);
     else
         work_start(client->node, &registration->work, reach_all, import_all);
 }

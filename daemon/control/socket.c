@@ -200,6 +200,8 @@ void socket_serve(struct node *node, int fd, struct listening *arrived_on)
         node_unlock(node);
         return;
     }
+    /* Otherwise a read would drop such a byte, and close its descriptors on this thread. */
+    setsockopt(fd, SOL_SOCKET, SO_OOBINLINE, &(int){1}, sizeof(int));
     socket->fd = fd;
     socket->reader.discard = dispose_of_stray;
     socket->pause.fire = end_pause;

@@ -106,7 +106,7 @@ static void release_when_quiet(struct waiter *waiter)
         forgetting->region = region;
         agent_forget(region, &forgetting->call);
     } else if (region->file) {
-        strand_start(&region->client->strand, &region->unmapping, unmap_on_worker, mark_released);
+        strand_start(&region->client->file_work, &region->unmapping, unmap_on_worker, mark_released);
     } else if (region->fd >= 0 || region->keys[0]) {
         work_start(region->node, &region->unmapping, unmap_on_worker, mark_released);
     } else {

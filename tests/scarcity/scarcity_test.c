@@ -268,7 +268,6 @@ static int sum_in_a_group(struct stage *stage, gpurdma_client *const clients[2])
 static void groups(struct stage *stage)
 {
     gpurdma_client *const clients[2] = {open_client(stage, stage->near), open_client(stage, stage->far)};
-    stage->tolerated = ETIMEDOUT; /* if a rank's greeting is lost */
     scarcity_begins(stage);
     attempt(stage, sum_in_a_group(stage, clients));
 }
@@ -301,7 +300,6 @@ static void gpu_copies(struct stage *stage)
         skip_because(gpu_problem());
     gpurdma_client *client = open_client(stage, stage->near);
     struct memory_at near = allocate(stage, client, GPURDMA_HOST);
-    stage->tolerated = EIO;
     scarcity_begins(stage);
     round_trip(stage, client, near, allocate(stage, client, 0).region);
 }

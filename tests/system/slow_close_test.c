@@ -9,7 +9,7 @@
 
 #define MORE_THAN_THE_WORKERS 40
 
-static void pass(int socket, const void *bytes, size_t size, int fd)
+static ssize_t try_to_pass(int socket, const void *bytes, size_t size, int fd, int flags)
 {
     union fd_batch control = {.header = {CMSG_LEN(sizeof(fd)), SOL_SOCKET, SCM_RIGHTS}};
     struct iovec piece = {(void *)bytes, size};
@@ -18,7 +18,12 @@ static void pass(int socket, const void *bytes, size_t size, int fd)
                             .msg_iovlen = 1,
                             .msg_control = &control,
                             .msg_controllen = CMSG_SPACE(sizeof(fd))};
-    must_sys(sendmsg(socket, &header, 0));
+    return sendmsg(socket, &header, flags);
+}
+
+static void pass(int socket, const void *bytes, size_t size, int fd)
+{
+    must_sys(try_to_pass(socket, bytes, size, fd, 0));
 }
 
 /* Whoever closes it last waits for its unsent bytes, until the listener is closed. */
@@ -101,6 +106,13 @@ static void in_half_a_call(const struct culprit *culprit)
     must_sys(shutdown(culprit->raw->socket, SHUT_WR));
 }
 
+static void out_of_band(const struct culprit *culprit)
+{
+    if (try_to_pass(culprit->raw->socket, "", 1, culprit->fd, MSG_OOB) < 0) /* not every kernel has it */
+        pass(culprit->raw->socket, "", 1, culprit->fd);
+    must_sys(shutdown(culprit->raw->socket, SHUT_WR));
+}
+
 static void behind_the_last_call(const struct culprit *culprit)
 {
     send_call(culprit, CALL(CLOSE, close, BODY(Ctl__Close, ctl__close, )), 0);
@@ -151,7 +163,7 @@ int main(int argc, char **argv)
     const struct test_case cases[] = {
         WAY(as_bounce), WAY(as_memory),           WAY(as_a_file),      WAY(as_a_replaced_queue),
         WAY(unasked),   WAY(in_a_malformed_call), WAY(in_half_a_call), WAY(behind_the_last_call),
-        WAY(in_a_note),
+        WAY(in_a_note), WAY(out_of_band),
     };
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);
 }

@@ -166,7 +166,7 @@ static void open_answered(struct agent_request *request, const Agt__Reply *reply
         if (mapping)
             gpu_channel.start(node, op);
         else
-            op_finish(node, op, CAUSE_GPU_FAILED);
+            op_finish(node, op, reply->cause == CAUSE_NO_MEMORY ? CAUSE_NO_MEMORY : CAUSE_GPU_FAILED);
 
     struct list arrivals; /* the last to fail frees the import */
     list_take(&arrivals, &import->arrivals);

@@ -74,6 +74,8 @@ static const struct {
                              "the endpoint is closed, or its program has ended; get a new address"},
     [CAUSE_MESSAGE_ABANDONED] = {ECANCELED, "the other side gave the message up, by a cancellation or a "
                                             "deadline; send it again if it is still wanted"},
+    [CAUSE_PAIR_LOST] = {EHOSTUNREACH, "the other endpoint had given this one up, as when a program is "
+                                       "stopped while its daemon restarts; try again"},
     [CAUSE_ADDRESS_DAMAGED] = {EBADMSG, "the endpoint's address is damaged; pass on all of its 64 bytes"},
     [CAUSE_PROTOCOL] = {EPROTO,
                         "the other program wrote nonsense to shared memory; check it for stray writes"},

@@ -50,6 +50,7 @@ enum cause {
     CAUSE_MESSAGE_ABANDONED,
     CAUSE_UNSETTLED,
     CAUSE_SWEPT, /* never a request's result: an errand's asker sends the bytes again */
+    CAUSE_PAIR_LOST,
     CAUSE_COUNT
 };
 

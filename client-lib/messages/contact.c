@@ -52,8 +52,13 @@ void peer_end(struct peer *peer, enum cause cause)
     /* Anything else, such as a wrong key, can be mended, so the next request tries again. */
     peer->gone = cause == CAUSE_ENDPOINT_GONE || cause == CAUSE_PROTOCOL || cause == CAUSE_VERSION;
     outbox_empty(peer);
+    peer->users++;
     peer_interrupt(peer, cause);
     pair_close(pair);
+    /* The other side takes this one for gone until it hears from it. */
+    if (cause == CAUSE_PAIR_LOST && !peer->endpoint->closing)
+        peer_connect(peer);
+    peer_unuse(peer);
 }
 
 void peer_fail(const struct peer *peer, struct local *local, enum cause cause, const char *what)

@@ -7,8 +7,9 @@
 struct pipe {
     uint8_t *ring; /* PIPE_WINDOW bytes, once any have come */
     uint64_t written, read;
-    uint32_t troubles; /* the peer's, as far as the program knows of them */
-    uint32_t session;  /* the peer's, in which the unread bytes came */
+    uint32_t troubles;      /* the peer's, as far as the program knows of them */
+    uint32_t session;       /* the peer's, in which the last bytes came */
+    uint32_t known_session; /* the program has heard of the end of all earlier ones */
 };
 
 struct pipe_shuttle {
@@ -20,7 +21,7 @@ struct pipe_shuttle {
 static struct pipe *pipe_of(struct peer *peer)
 {
     if (!peer->pipe && (peer->pipe = calloc(1, sizeof(*peer->pipe))))
-        peer->pipe->troubles = peer->troubles;
+        *peer->pipe = (struct pipe){.troubles = peer->troubles, .known_session = peer->session};
     return peer->pipe;
 }
 
@@ -124,6 +125,21 @@ static int find_pipe(gpurdma_endpoint *endpoint, gpurdma_peer number, struct pee
     return (*peer)->pipe->troubles == (*peer)->troubles ? peer_connect(*peer) : 0;
 }
 
+/* A new pair has begun without the program's doing, and the stream may have a gap before it. */
+static bool would_cross_a_gap(const struct peer *peer, enum action action)
+{
+    const struct pipe *pipe = peer->pipe;
+    bool reads_old_bytes = action >= GET && pipe->read < pipe->written && pipe->session != peer->session;
+    return peer->pair && pipe->known_session != peer->session && !reads_old_bytes;
+}
+
+static int report_trouble(struct peer *peer, enum action action)
+{
+    peer->pipe->troubles = peer->troubles;
+    peer->pipe->known_session = peer->session;
+    return peer_fail_call(peer, action >= GET ? "pipe from" : "pipe to");
+}
+
 static int64_t try_action(gpurdma_endpoint *endpoint, gpurdma_peer number, enum action action,
                           const struct payload *payload)
 {
@@ -131,6 +147,8 @@ static int64_t try_action(gpurdma_endpoint *endpoint, gpurdma_peer number, enum 
     int status = find_pipe(endpoint, number, &peer);
     if (status < 0)
         return status;
+    if (would_cross_a_gap(peer, action))
+        return report_trouble(peer, action);
     struct pipe *pipe = peer->pipe;
     uint64_t bytes = act(peer, action, payload);
     if (bytes && peer->pair)
@@ -138,8 +156,7 @@ static int64_t try_action(gpurdma_endpoint *endpoint, gpurdma_peer number, enum 
     if (bytes || (action >= GET && pipe->read < pipe->written) ||
         (!peer->gone && pipe->troubles == peer->troubles))
         return (int64_t)bytes;
-    pipe->troubles = peer->troubles;
-    return peer_fail_call(peer, action >= GET ? "pipe from" : "pipe to");
+    return report_trouble(peer, action);
 }
 
 struct attempt {

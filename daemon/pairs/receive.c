@@ -110,9 +110,9 @@ static struct mirror *find_by_addresses(struct node *node, const struct pair_ope
     return mirror;
 }
 
-static void answer_with_end(struct lane *lane, const struct pair_opening *opening)
+static void answer_with_end(struct lane *lane, const struct pair_opening *opening, enum cause cause)
 {
-    struct pair_opening end = {{ENTRY_END, .cause = CAUSE_ENDPOINT_GONE, .handle = opening->from_handle},
+    struct pair_opening end = {{ENTRY_END, .cause = (uint16_t)cause, .handle = opening->from_handle},
                                .from = opening->to,
                                .to = opening->from};
     send_entry(lane, &end.entry, sizeof(end));
@@ -125,7 +125,7 @@ static void knock(struct lane *lane, const struct pair_opening *opening)
     if (!cause && !opening->to_nonce)
         port->knocks += port_tell(port, &(struct note){NOTE_KNOCK, .address = opening->from}, NULL, 0);
     else if (cause != CAUSE_RETRY)
-        answer_with_end(lane, opening);
+        answer_with_end(lane, opening, cause ?: CAUSE_PAIR_LOST);
 }
 
 static void take_opening(struct lane *lane, const struct pair_opening *opening)
@@ -134,7 +134,7 @@ static void take_opening(struct lane *lane, const struct pair_opening *opening)
     if (!mirror) {
         knock(lane, opening);
     } else if (opening->to_nonce && opening->to_nonce != mirror->nonce) { /* theirs is of an earlier pair */
-        answer_with_end(lane, opening);
+        answer_with_end(lane, opening, CAUSE_PAIR_LOST);
     } else if (mirror->their_nonce && mirror->their_nonce != opening->from_nonce) { /* ours is */
         mirror_end(mirror, CAUSE_ENDPOINT_GONE);
     } else {

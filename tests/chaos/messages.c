@@ -14,7 +14,7 @@ enum { SUCCEEDED = 1, FAILED_FOR_CERTAIN = 2, RECEIVED = 4, MISSED = 8, IMPATIEN
 struct correspondent {
     struct life *life;
     gpurdma_peer peer;
-    uint64_t sent;
+    uint64_t sent, reached_at; /* when the latest send that succeeded began */
     unsigned running;
 };
 
@@ -88,9 +88,13 @@ static void finish_send(struct sender *sender, struct letter *letter, const stru
               : outcome == OUTCOME_FAILED ? FAILED_FOR_CERTAIN
                                           : 0);
     struct parties parties = parties_with(worker, to);
+    if (done->status == 0)
+        letter->to->reached_at = letter->since;
+    /* A peer that was taken for gone stays so until it is heard from. */
+    uint64_t since = done->status == -EOWNERDEAD ? MIN(letter->since, letter->to->reached_at) : letter->since;
     if (!(letter->impatient && done->status == -ETIMEDOUT) &&
         !(worker->self->leaving && done->status == -ECANCELED))
-        worker_judge(worker, &parties, done->status, letter->since, "a send", done->cause);
+        worker_judge(worker, &parties, done->status, since, "a send", done->cause);
     letter->request = 0;
     letter->to->running--;
     sender->running--;
@@ -105,7 +109,7 @@ static struct correspondent *choose_correspondent(struct sender *sender)
     if (life && life != to->life && !to->running) {
         if (to->life)
             must(gpurdma_peer_forget(worker->endpoint, to->peer));
-        *to = (struct correspondent){.life = life};
+        *to = (struct correspondent){.life = life, .reached_at = clock_now()};
         must(gpurdma_peer_of(worker->endpoint, &life->address, &to->peer));
     }
     return to->life && (!life || life == to->life) && to->running < LETTERS_A_PEER ? to : NULL;

@@ -187,11 +187,13 @@ void freeze(pid_t pid)
     must_sys(kill(pid, SIGSTOP));
     wait_until(all_threads_in(pid, "TtZX"));
     require(pid_is_alive(pid));
+    process_order_acquire();
 }
 
 void thaw(pid_t pid)
 {
     require(pid > 0);
+    process_order_release();
     must_sys(kill(pid, SIGCONT));
 }
 

@@ -256,6 +256,12 @@ static void deregistering_fails_no_message(const void *of_sender)
     buffer_expect_all(s.target, SEED);
 }
 
+/* A race on purpose. */
+__attribute__((no_sanitize("thread"), noinline)) static bool has_begun_to_fill(const volatile uint8_t *target)
+{
+    return *target;
+}
+
 /* All of the message is in the sender's ring, so its last bytes still arrive. */
 static void a_receive_that_fails_halfway_fails_its_send(void)
 {
@@ -271,12 +277,59 @@ static void a_receive_that_fails_halfway_fails_its_send(void)
     gpurdma_request receive = party_recv(&c.b, 1, target, bytes, NULL);
     relay_stall_after(relay, bytes / 2);
     gpurdma_request send = party_send(&c.a, 1, source, bytes, NULL);
-    wait_until(relay_state(relay).stalled && __atomic_load_n(target, __ATOMIC_RELAXED) == 1);
+    wait_until(relay_state(relay).stalled && has_begun_to_fill(target));
     must(gpurdma_cancel(c.b.client, receive));
     must_fail(ECANCELED, result_of(c.b.client, receive));
     relay_stall(relay, false);
     must_fail(ECANCELED, result_of(c.a.client, send));
     parties_greet(&c.a, &c.b);
+}
+
+static int put_a_byte(const struct party *party)
+{
+    return (int)gpurdma_pipe_put(party->endpoint, party->other, &(struct gpurdma_range){"x", 1}, 1);
+}
+
+static void put_and_echo(struct child *parent, const void *argument)
+{
+    const struct errand *errand = argument;
+    struct party self = party_beside(&(struct party){.client = client_open_socket(errand->socket)}, 0);
+    must(gpurdma_peer_of(self.endpoint, &errand->parent, &self.other));
+    require(put_a_byte(&self) == 1);
+    must(result_of(self.client, party_send(&self, 1, NULL, 0, NULL)));
+    gpurdma_request pending = party_recv(&self, 1, NULL, 0, NULL);
+    child_send(parent, &self.address, sizeof(self.address));
+    must_fail(EHOSTUNREACH, result_of(self.client, pending));
+    must(result_of(self.client, party_recv(&self, 2, NULL, 0, NULL)));
+    must_fail(EHOSTUNREACH, put_a_byte(&self));
+    require(put_a_byte(&self) == 1);
+    must(result_of(self.client, party_send(&self, 3, NULL, 0, NULL)));
+    child_hear(parent);
+}
+
+static void a_program_that_slept_through_a_restart_comes_back(void)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    struct party self = party_new(daemons[0], 0), other = {0};
+    struct errand errand = {.parent = self.address};
+    snprintf(errand.socket, sizeof(errand.socket), "%s", daemon->socket);
+    struct child *child = child_start(put_and_echo, &errand, sizeof(errand), NULL);
+    child_receive(child, &other.address, sizeof(other.address));
+    self.other = party_peer(&self, &other);
+    gpurdma_request pending = party_recv(&self, 3, NULL, 0, NULL);
+    freeze(child->pid);
+    daemon_restart(daemon);
+    expect_failure(&self, pending, EOWNERDEAD, NAMED);
+
+    thaw(child->pid);
+    wait_until(result_of(self.client, party_send(&self, 2, NULL, 0, NULL)) == 0);
+    must(result_of(self.client, party_recv(&self, 3, NULL, 0, NULL)));
+    char bytes[2];
+    struct gpurdma_range into = {bytes, sizeof(bytes)};
+    must_fail(EOWNERDEAD, (int)gpurdma_pipe_get(self.endpoint, self.other, &into, 1));
+    require(gpurdma_pipe_get(self.endpoint, self.other, &into, 1) == 2);
+    child_tell(child, 0);
+    child_finish(child);
 }
 
 static void a_silent_node_is_reported_and_comes_back(void)
@@ -330,6 +383,7 @@ int main(int argc, char **argv)
         CASE_IN(deregistering_fails_no_message, senders),
         CASE_IN(deregistering_fails_no_message, receivers),
         CASE(a_receive_that_fails_halfway_fails_its_send),
+        CASE(a_program_that_slept_through_a_restart_comes_back),
         CASE(a_silent_node_is_reported_and_comes_back),
         CASE(neighbours_need_no_daemon),
     };

@@ -262,8 +262,8 @@ static void the_sanitizer_catches_a_notification_before_its_data(void)
     snprintf(delivery.socket, sizeof(delivery.socket), "%s", daemon_start(NULL)->socket);
     for (int data_first = 0; data_first < 2; data_first++) {
         delivery.data_first = data_first;
-        struct child *child =
-            child_start(deliver, &delivery, sizeof(delivery), WORDS("TSAN_OPTIONS=exitcode=0"));
+        struct child *child = child_start(deliver, &delivery, sizeof(delivery),
+                                          WORDS("TSAN_OPTIONS=exitcode=0", "UBSAN_OPTIONS="));
         child_finish(child);
         assert_int_equal(count_in_file(child->process->log, "SUMMARY: ThreadSanitizer: data race"),
                          !data_first);

@@ -16,7 +16,7 @@ void progress_lock_contended(struct progress *progress)
 
 void progress_let_others_in(struct progress *progress)
 {
-    bool contended = __atomic_load_n(&progress->contenders, __ATOMIC_RELAXED);
+    bool contended = progress_is_wanted(progress);
     if (!contended && !progress->news)
         return;
     progress_unlock(progress);

@@ -104,6 +104,11 @@ static inline void progress_lock(struct progress *progress)
     progress->depth++;
 }
 
+static inline bool progress_is_wanted(const struct progress *progress)
+{
+    return __atomic_load_n(&progress->contenders, __ATOMIC_RELAXED);
+}
+
 void progress_unlock_with_news(struct progress *progress);
 
 static inline void progress_unlock(struct progress *progress)

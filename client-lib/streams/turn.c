@@ -5,6 +5,8 @@
 #include "client-lib/options.h"
 #include "client-lib/streams/deferred.h"
 
+#define LOOKS_UNDISTURBED 64U
+
 #define each_part(part, deferred)                                                                            \
     for (struct part * (part) = (deferred)->parts; (part) < (deferred)->parts + (deferred)->part_count;      \
          (part)++)
@@ -305,11 +307,18 @@ static bool advance(struct deferred *deferred)
     return deferred_is_captured(deferred) ? replay(deferred) : start(deferred);
 }
 
-/* A successor joins the end of the list, and is polled in the same pass. */
+/* A successor joins the end of the list, and is polled in the same pass. Large graphs make a pass long, so it
+ * stops for a thread that wants the lock, and the next begins there. */
 bool deferred_poll(struct streams *streams)
 {
     bool worked = false;
+    unsigned looks = 0;
     for (struct list *link = streams->polled.next; link != &streams->polled;) {
+        if (++looks > LOOKS_UNDISTURBED && progress_is_wanted(&streams->client->progress)) {
+            list_remove(&streams->polled);
+            list_append(link, &streams->polled);
+            return true;
+        }
         struct deferred *deferred = container_of(link, struct deferred, polled);
         worked |= advance(deferred);
         link = link->next;

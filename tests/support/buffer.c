@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/process_order.h"
 #include "tests/support/check.h"
 #include "tests/support/cleanup.h"
 #include "tests/support/client.h"
@@ -167,5 +168,7 @@ void buffer_expect_all(const struct buffer *buffer, uint64_t seed)
 uint64_t buffer_word(const struct buffer *buffer, size_t offset)
 {
     require(is_host(buffer));
-    return __atomic_load_n((uint64_t *)range_of(buffer, offset, 8), __ATOMIC_ACQUIRE);
+    uint64_t word = __atomic_load_n((uint64_t *)range_of(buffer, offset, 8), __ATOMIC_ACQUIRE);
+    process_order_acquire();
+    return word;
 }

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "proto/process_order.h"
 #include "proto/shm.h"
 #include "tests/support/check.h"
 #include "tests/support/cleanup.h"
@@ -109,6 +110,7 @@ void raw_submit(struct raw_client *raw, struct ring_request request)
 
 void raw_ring(struct raw_client *raw)
 {
+    process_order_release();
     __atomic_store_n(&raw->rings->submitted, raw->submitted, __ATOMIC_SEQ_CST);
     must_sys(eventfd_write(raw->doorbell, 1));
 }
@@ -116,6 +118,7 @@ void raw_ring(struct raw_client *raw)
 uint64_t raw_reap(struct raw_client *raw)
 {
     wait_until(__atomic_load_n(&raw->rings->completed, __ATOMIC_SEQ_CST) != raw->reaped);
+    process_order_acquire();
     return raw->rings->completions[raw->reaped++ % RING_SLOTS];
 }
 

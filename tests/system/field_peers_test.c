@@ -239,9 +239,10 @@ static void nothing_is_told_before_an_overtaken_chunk(const void *argument)
     must_fail(EINPROGRESS, gpurdma_wait(scene.client, copy, 0));
 
     cabling_run(&cabling, 0, "tc qdisc del dev rail1 root");
-    wait_until(buffer_word(word, 0) || __atomic_load_n(heard, __ATOMIC_ACQUIRE));
+    int received = -EINPROGRESS;
+    wait_until(buffer_word(word, 0) || (received = gpurdma_wait(scene.owner, receive, 0)) != -EINPROGRESS);
     buffer_expect_all(dst, seed);
-    must(result_of(scene.owner, receive));
+    must(received == -EINPROGRESS ? result_of(scene.owner, receive) : received);
     must(result_of(scene.client, copy));
     require(*heard == note && buffer_word(word, 0) == 1);
 }

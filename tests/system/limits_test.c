@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "proto/shm.h"
@@ -74,15 +73,6 @@ static void sizes_of_regions(void)
     must(raw_register(raw, REGION_SPEC(1, MIB * MIB, .shared = true), &sparse, 1)->status);
 }
 
-static void need_descriptors(rlim_t count)
-{
-    struct rlimit limit;
-    must_sys(getrlimit(RLIMIT_NOFILE, &limit));
-    if (limit.rlim_max < count)
-        skip_because("the hard limit on descriptors is too low");
-    must_sys(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}));
-}
-
 static void files_of_a_client(void)
 {
     enum { FILES = 4096 };
@@ -126,6 +116,7 @@ static void endpoints_of_a_client_and_a_node(void)
 {
     enum { EACH = 1024, ALL = 8192 };
     need_descriptors(2 * ALL + 100);
+    need_address_space();
     struct daemon *daemon = daemon_start(NULL);
     int ends[2];
     must_sys(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));

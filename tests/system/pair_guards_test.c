@@ -1,7 +1,6 @@
 /* Pairs whose other side talks nonsense, ends in a crowd, or passes a limit. */
 #include <poll.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include "proto/pair.h"
@@ -173,11 +172,8 @@ static void nonsense_between_nodes_ends_only_its_pair(void)
 static void a_client_has_a_limit_of_endpoints(void)
 {
     enum { CLIENT_PORTS_MAX = 1024 };
-    struct rlimit limit;
-    must_sys(getrlimit(RLIMIT_NOFILE, &limit));
-    if (limit.rlim_max < 4 * CLIENT_PORTS_MAX)
-        skip_because("the hard limit on descriptors is too low");
-    must_sys(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}));
+    need_descriptors(4 * CLIENT_PORTS_MAX);
+    need_address_space();
     struct couple couple = couple_new(&one_node);
     struct raw_client *raw = raw_open(couple.near_daemon);
     int memory = must(shm_create("gpurdma-port", PORT_BYTES)), ends[2];

@@ -76,10 +76,14 @@ static void urgent_overtakes_a_bulk_queue(const void *argument)
 static void bulk_moves_while_urgent_work_is_left(const void *argument)
 {
     struct scene scene = warm_scene(argument);
+    struct scene beside = scene; /* copies of two priorities run at once, and must not share a target */
+    beside.attached = buffer_attach(
+        scene.client, buffer_new(scene.far->client, scene.far->kind, COPY_BYTES, 0), GPURDMA_WRITE);
+    must(result_of(scene.client, scene_put(&beside, NULL)));
     gpurdma_request urgent[2000], bulk[4];
     freeze(scene.near_daemon->pid);
     enqueue(&scene, urgent, ARRAY_SIZE(urgent), GPURDMA_PRIORITY_URGENT);
-    enqueue(&scene, bulk, ARRAY_SIZE(bulk), GPURDMA_PRIORITY_BULK);
+    enqueue(&beside, bulk, ARRAY_SIZE(bulk), GPURDMA_PRIORITY_BULK);
     thaw(scene.near_daemon->pid);
     uint64_t end = 0;
     for (size_t i = 0; i < ARRAY_SIZE(bulk); i++) {

@@ -1,5 +1,4 @@
 /* Tenants: their sockets, quotas and caps, what they see, and clients in great numbers. */
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include "tests/support/support.h"
@@ -246,12 +245,7 @@ static uint64_t connections(const struct daemon *daemon)
 static void a_thousand_clients_share_the_connections(void)
 {
     enum { CLIENTS = 1000, DESCRIPTORS_EACH = 5 };
-    struct rlimit limit;
-    must_sys(getrlimit(RLIMIT_NOFILE, &limit));
-    if (limit.rlim_max < (rlim_t)CLIENTS * 12)
-        skip_because("it needs 12,000 descriptors; raise ulimit -Hn");
-    limit.rlim_cur = limit.rlim_max;
-    must_sys(setrlimit(RLIMIT_NOFILE, &limit));
+    need_descriptors(CLIENTS * 12);
 
     struct daemon *near = daemon_start(NULL), *peer = daemon_start(NULL);
     struct buffer *far = buffer_new(client_open(peer), MEMORY_SHARED, (size_t)CLIENTS * 8, 0);

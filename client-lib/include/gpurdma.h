@@ -312,7 +312,8 @@ int gpurdma_lease_open(gpurdma_client *client, uint64_t *lease);
 int gpurdma_lease_close(gpurdma_client *client, uint64_t lease, const struct gpurdma_copy_opts *opts,
                         gpurdma_request *request);
 
-/* Asks that a request end soon. It may still succeed, and it still has to be retired. */
+/* Asks that a request end soon. It may still succeed, and it still has to be retired. If a peer does not
+ * confirm that it has stopped, it ends with -EHOSTUNREACH. */
 int gpurdma_cancel(gpurdma_client *client, gpurdma_request request);
 
 /* Completions. A request is retired once: by a wait, or a poll of its queue. Timeouts: 0 polls, -1 waits. */

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "tests/support/check.h"
@@ -57,6 +58,22 @@ static void show_logs_and_end(int number)
 {
     processes_show_logs();
     _exit(128 + number);
+}
+
+void need_descriptors(unsigned count)
+{
+    struct rlimit limit;
+    must_sys(getrlimit(RLIMIT_NOFILE, &limit));
+    if (limit.rlim_max < count)
+        skip_because("the hard limit on descriptors is too low");
+    must_sys(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}));
+}
+
+void need_address_space(void)
+{
+#ifdef __SANITIZE_THREAD__
+    skip_because("ThreadSanitizer leaves too little address space");
+#endif
 }
 
 int run_cases(const struct test_case *cases, size_t count, int argc, char **argv)

@@ -24,3 +24,6 @@ struct test_case {
 int run_cases(const struct test_case *cases, size_t count, int argc, char **argv);
 
 _Noreturn void skip_because(const char *reason);
+/* These skip the case unless a process can have so many descriptors, or map terabytes. */
+void need_descriptors(unsigned count);
+void need_address_space(void);

@@ -7,12 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "proto/process_order.h"
-#include "tests/support/cases.h"
 #include "tests/support/check.h"
 #include "tests/support/cleanup.h"
 #include "tests/support/scratch.h"
@@ -209,22 +207,6 @@ unsigned running_threads(pid_t pid)
     const char *line = strstr(file_text(scoped_text("/proc/%d/status", pid)), "Threads:");
     require(line);
     return strtoul(line + strlen("Threads:"), NULL, 10);
-}
-
-void need_descriptors(unsigned count)
-{
-    struct rlimit limit;
-    must_sys(getrlimit(RLIMIT_NOFILE, &limit));
-    if (limit.rlim_max < count)
-        skip_because("the hard limit on descriptors is too low");
-    must_sys(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}));
-}
-
-void need_address_space(void)
-{
-#ifdef __SANITIZE_THREAD__
-    skip_because("ThreadSanitizer leaves too little address space");
-#endif
 }
 
 unsigned open_descriptors(pid_t pid)

@@ -39,9 +39,6 @@ void thaw(pid_t pid);
 bool pid_is_alive(pid_t pid); /* a zombie is not */
 unsigned open_descriptors(pid_t pid);
 unsigned running_threads(pid_t pid);
-/* These skip the case unless a process can have so many descriptors, or map terabytes. */
-void need_descriptors(unsigned count);
-void need_address_space(void);
 
 struct output {
     int status;

@@ -236,12 +236,12 @@ static int check_limits(const struct client *client, size_t count, uint64_t desc
 /* Those of a region are its file or its shared memory, its dma-buf, and its chunks. */
 static bool kept_memory_is_plain(const Ctl__Register *add, const int *fds)
 {
-    for (size_t i = 0; i < add->n_regions; i++) {
+    for (size_t i = 0, first = 0; i < add->n_regions; i++) {
         const Ctl__RegionSpec *spec = add->regions[i];
         for (size_t at = spec->file + spec->dmabuf; at < count_fds(spec); at++)
-            if (!descriptor_is_plain(fds[at]))
+            if (!descriptor_is_plain(fds[first + at]))
                 return false;
-        fds += count_fds(spec);
+        first += count_fds(spec);
     }
     return true;
 }

@@ -71,10 +71,24 @@ struct process *netpipe_start(struct daemon *const daemons[2], size_t bytes, uns
         WORDS("NPopenmpi", "-i", "-u", scoped_text("%zu", bytes), "-n", scoped_text("%u", repeats)));
 }
 
-void netpipe_finish(struct process *job)
+static void expect_intact(struct process *job, unsigned least_sizes)
 {
     const char *printed = mpirun_finish(job);
     unsigned sizes = occurrences(printed, " times --> ");
-    if (sizes < 10 || occurrences(printed, "Integrity check passed") != sizes || strstr(printed, "failed"))
+    if (sizes < least_sizes || occurrences(printed, "Integrity check passed") != sizes ||
+        strstr(printed, "failed"))
         fail_because("NetPIPE says:\n%s", printed);
+}
+
+void netpipe_finish(struct process *job)
+{
+    expect_intact(job, 10);
+}
+
+void netpipe_run_one_size(struct daemon *const daemons[2], size_t bytes)
+{
+    const char *size = scoped_text("%zu", bytes);
+    expect_intact(mpirun_start(daemons, 1, scratch_folder("netpipe"),
+                               WORDS("NPopenmpi", "-i", "-l", size, "-u", size, "-n", "1")),
+                  1);
 }

@@ -13,6 +13,8 @@ const char *mpirun_finish(struct process *job);
 /* NetPIPE's integrity check, which is for two ranks, on messages up to that size. Every size must pass. */
 struct process *netpipe_start(struct daemon *const daemons[2], size_t bytes, unsigned repeats);
 void netpipe_finish(struct process *job);
+/* A series ends early once a message takes a second, but its first size always runs. */
+void netpipe_run_one_size(struct daemon *const daemons[2], size_t bytes);
 /* Skips the case unless the program is in PATH. */
 void need_program(const char *program);
 unsigned occurrences(const char *text, const char *word);

@@ -162,7 +162,7 @@ void gpu_memory_free(struct gpu_memory *memory)
 {
     if (!memory)
         return;
-    if ((memory->stream || memory->allocated) && !memory_enter(memory)) {
+    if ((memory->stream || memory->allocated) && memory_enter_to_release(memory)) {
         if (memory->stream)
             memory->cuda->cuStreamDestroy(memory->stream);
         if (memory->allocated)

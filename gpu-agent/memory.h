@@ -41,6 +41,13 @@ int memory_check_device(int ordinal, struct failure *failure);
 int memory_begin(int ordinal, CUcontext context, struct gpu_memory **memory, struct failure *failure);
 CUresult memory_enter(const struct gpu_memory *memory);
 void memory_leave(const struct gpu_memory *memory);
+
+/* Nobody comes back for what a release leaves behind, so it tries twice. Returns whether it is inside. */
+static inline bool memory_enter_to_release(const struct gpu_memory *memory)
+{
+    CUresult result = memory_enter(memory);
+    return !result || !memory_enter(memory);
+}
 bool memory_device_has(const struct gpu_memory *memory, CUdevice_attribute attribute);
 /* Counts, by 1 and -1, what lets the GPU's work wait for this process's host: gates, and device queues. */
 void memory_count_holders(int change);

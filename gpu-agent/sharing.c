@@ -158,10 +158,12 @@ void gpu_import_close(struct gpu_import *import)
         return;
     const struct cuda_driver *cuda = import->work->home->cuda;
     const struct gpu_export *export = &import->export;
-    if (import->opened.base)
-        IN_CONTEXT(import->work,
-                   export->chunk_count
-                       ? foreign_unmap_chunks(cuda, import->opened, export->chunk_sizes, export->chunk_count)
-                       : cuda->cuIpcCloseMemHandle(import->opened.base));
+    if (import->opened.base && memory_enter_to_release(import->work->home)) {
+        if (export->chunk_count)
+            foreign_unmap_chunks(cuda, import->opened, export->chunk_sizes, export->chunk_count);
+        else
+            cuda->cuIpcCloseMemHandle(import->opened.base);
+        memory_leave(import->work->home);
+    }
     free(import);
 }

@@ -44,7 +44,7 @@ void gpu_shuttle_free(struct gpu_shuttle *shuttle)
     if (!shuttle)
         return;
     const struct cuda_driver *cuda = shuttle->holder->cuda;
-    if (!memory_enter(shuttle->holder)) {
+    if (memory_enter_to_release(shuttle->holder)) {
         for (unsigned slot = 0; slot < SHUTTLE_SLOTS && shuttle->events[slot]; slot++)
             cuda->cuEventDestroy(shuttle->events[slot]);
         if (shuttle->slots)

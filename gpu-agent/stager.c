@@ -26,7 +26,7 @@ void gpu_stager_free(struct gpu_stager *stager)
 {
     if (!stager)
         return;
-    if (stager->pinned && !memory_enter(stager->pinned)) {
+    if (stager->pinned && memory_enter_to_release(stager->pinned)) {
         stager->pinned->cuda->cuMemHostUnregister(stager->buffer);
         memory_leave(stager->pinned);
     }

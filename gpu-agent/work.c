@@ -82,7 +82,7 @@ void gpu_work_free(struct gpu_work *work)
     if (!work)
         return;
     const struct cuda_driver *cuda = work->home->cuda;
-    if (!memory_enter(work->home)) {
+    if (memory_enter_to_release(work->home)) {
         if (work->home->stream)
             cuda->cuStreamSynchronize(work->home->stream);
         if (work->module)

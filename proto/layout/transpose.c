@@ -17,8 +17,8 @@ void transpose(const struct matrix *matrix, enum direction direction)
         size_t beyond = (matrix->row_count - row - block.row_count) * size;
         for (size_t i = 0; i < matrix->column_count; i++) {
             columns[i] = matrix->columns[i] + row * size;
-            if (beyond)
-                prefetch_piece(columns[i], BLOCK_BYTES, beyond);
+            for (size_t at = 0; at < MIN(beyond, BLOCK_BYTES); at += CACHE_LINE)
+                __builtin_prefetch(columns[i] + BLOCK_BYTES + at);
         }
         kernel(&block, direction);
     }

@@ -10,7 +10,8 @@
 
 #define INPUT_BYTES (64 * KIB)
 #define READ_AHEAD_BYTES (4 * KIB) /* between large payloads */
-#define SEALED_INPUT_BYTES (256 * KIB)
+/* Of a payload that is unpacked or unsealed: it stays in the cache, and each read costs an acknowledgement. */
+#define BULK_INPUT_BYTES (256 * KIB)
 #define DIRECT_MIN (16 * KIB)
 
 static const char *const broken_protocol = "the peer broke the protocol";
@@ -121,11 +122,19 @@ static bool take_buffered(struct tcp_stream *stream)
     return true;
 }
 
+static uint64_t input_bytes(const struct tcp_stream *stream)
+{
+    const struct tcp_receiver *receiver = &stream->receiver;
+    if (receiver->left > INPUT_BYTES)
+        return MIN(tcp_turn_bytes(stream), BULK_INPUT_BYTES);
+    return receiver->large_payloads ? READ_AHEAD_BYTES : INPUT_BYTES;
+}
+
 /* These return what recv does, and set *asked. After a failure the stream may be destroyed. */
 static ssize_t read_sealed(struct tcp_stream *stream, uint64_t *asked)
 {
     struct tcp_receiver *receiver = &stream->receiver;
-    *asked = MIN(tcp_turn_bytes(stream), SEALED_INPUT_BYTES);
+    *asked = MIN(tcp_turn_bytes(stream), BULK_INPUT_BYTES);
     uint8_t *room = buffer_reserve(&receiver->cipher.wire, *asked);
     if (!room)
         return -1;
@@ -151,7 +160,7 @@ static ssize_t read_sealed(struct tcp_stream *stream, uint64_t *asked)
 static ssize_t read_into_buffer(struct tcp_stream *stream, uint64_t *asked)
 {
     struct tcp_receiver *receiver = &stream->receiver;
-    *asked = receiver->large_payloads ? READ_AHEAD_BYTES : INPUT_BYTES;
+    *asked = input_bytes(stream);
     uint8_t *room = buffer_reserve(&receiver->input, *asked);
     if (!room)
         return -1;

@@ -6,7 +6,7 @@
 
 #include "daemon/channels/tcp/stream.h"
 
-#define PACK_BYTES (128 * KIB)
+#define PACK_BYTES (256 * KIB)
 /* At a time, so that the records are still in the cache when they are sent. */
 #define SEAL_BYTES (256 * KIB)
 

@@ -10,7 +10,8 @@
 
 #define INPUT_BYTES (64 * KIB)
 #define READ_AHEAD_BYTES (4 * KIB) /* between large payloads */
-/* Of a payload that is unpacked or unsealed: it stays in the cache, and each read costs an acknowledgement. */
+/* Of a payload that is unpacked or unsealed: it stays in the cache, and each read costs an acknowledgement.
+ */
 #define BULK_INPUT_BYTES (256 * KIB)
 #define DIRECT_MIN (16 * KIB)
 

@@ -76,6 +76,9 @@ static const struct {
                                             "deadline; send it again if it is still wanted"},
     [CAUSE_PAIR_LOST] = {EHOSTUNREACH, "the other endpoint had given this one up, as when a program is "
                                        "stopped while its daemon restarts; try again"},
+    [CAUSE_GAP] = {EPIPE,
+                   "contact was lost, and with it perhaps earlier buffered sends or bytes of the pipe; "
+                   "agree with the peer on what has arrived, and go on"},
     [CAUSE_ADDRESS_DAMAGED] = {EBADMSG, "the endpoint's address is damaged; pass on all of its 64 bytes"},
     [CAUSE_PROTOCOL] = {EPROTO,
                         "the other program wrote nonsense to shared memory; check it for stray writes"},

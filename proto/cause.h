@@ -51,6 +51,7 @@ enum cause {
     CAUSE_UNSETTLED,
     CAUSE_SWEPT, /* never a request's result: an errand's asker sends the bytes again */
     CAUSE_PAIR_LOST,
+    CAUSE_GAP, /* the library's own */
     CAUSE_COUNT
 };
 

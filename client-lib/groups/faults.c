@@ -175,7 +175,7 @@ void describe_loss(const gpurdma_group *group, int rank, int status, const char 
 {
     if (status == -EOWNERDEAD || status == -EKEYREVOKED)
         fault_set(fault, CAUSE_RANK_LOST, rank, "rank %d has died or left; form a new group", rank);
-    else if (status == -EHOSTUNREACH)
+    else if (status == -EHOSTUNREACH || status == -EPIPE)
         fault_set(fault, CAUSE_UNREACHABLE, rank, "rank %d is unreachable from rank %d: %s", rank,
                   group->rank, text);
     else if (status == -ECONNRESET)

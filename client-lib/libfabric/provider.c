@@ -15,6 +15,8 @@ int fabric_error(int status)
         return -FI_ETRUNC;
     case EOWNERDEAD:
         return -FI_ENOTCONN;
+    case EPIPE:
+        return -FI_ECONNABORTED;
     case EKEYREVOKED:
         return -FI_EKEYREJECTED;
     case ERANGE:

@@ -1,5 +1,6 @@
 /* A peer's pair begins, is interrupted, and ends. */
 #include "client-lib/messages/outbox.h"
+#include "client-lib/messages/pipe.h"
 #include "client-lib/messages/receive.h"
 #include "client-lib/messages/send.h"
 
@@ -12,9 +13,10 @@ void peer_adopt(struct peer *peer, struct pair *pair)
     }
     pair->owner = peer;
     peer->pair = pair;
-    peer->interruptions = peer->promised = 0;
+    peer->interruptions = peer->promised = peer->piped = 0;
     peer->gone = peer->greeted = peer->heard = false;
     peer->credit_due = true;
+    pipe_drop_unread(peer);
     peer_review(peer);
     outbox_pump(peer);
     progress_rouse(peer->endpoint->progress);
@@ -42,10 +44,19 @@ void peer_interrupt(struct peer *peer, enum cause cause)
     progress_announce(peer->endpoint->progress);
 }
 
+/* A pair that was refused from the start has lost only what this side wrote. */
+static unsigned gaps_left(const struct peer *peer, enum cause cause)
+{
+    bool had_begun = peer->greeted || cause == CAUSE_ENDPOINT_GONE || cause == CAUSE_PAIR_LOST;
+    return (peer->promised > pair_delivered(peer->pair) ? GAP_SENDS : 0) |
+           (had_begun || peer->piped ? GAP_PUTS : 0) | (had_begun ? GAP_GETS : 0);
+}
+
 void peer_end(struct peer *peer, enum cause cause)
 {
     struct pair *pair = peer->pair;
     sends_confirm(peer);
+    peer->gaps |= gaps_left(peer, cause);
     peer->pair = NULL;
     peer->session++;
     arrivals_orphan(peer);
@@ -69,9 +80,9 @@ void peer_fail(const struct peer *peer, struct local *local, enum cause cause, c
                address_describe(&peer->address, name), cause_text(cause));
 }
 
-int peer_fail_call(const struct peer *peer, const char *what)
+int peer_fail_call(const struct peer *peer, enum cause cause, const char *what)
 {
     char name[ADDRESS_TEXT_MAX];
-    return fail(cause_status(peer->trouble), "the %s %s failed: %s", what,
-                address_describe(&peer->address, name), cause_text(peer->trouble));
+    return fail(cause_status(cause), "the %s %s failed: %s", what, address_describe(&peer->address, name),
+                cause_text(cause));
 }

@@ -17,6 +17,8 @@ struct account {
     uint64_t taken, released, limit, window;
 };
 
+enum gap { GAP_SENDS = 1, GAP_PUTS = 2, GAP_GETS = 4 };
+
 struct peer {
     gpurdma_endpoint *endpoint;
     struct pair *pair; /* NULL before the first need, and once it has ended */
@@ -34,7 +36,7 @@ struct peer {
     bool chatty; /* an answer to the last send is expected, which will bring word of delivery */
     uint8_t doubts, next_doubts;       /* for how many sends none is expected, after one that did not come */
     struct list unconfirmed, unpumped; /* in the endpoint's lists */
-    uint64_t promised;                 /* the end of the last record that the program takes as sent */
+    uint64_t promised, piped;          /* the ends of the last buffered send and of the pipe's last bytes */
     uint32_t interruptions, next_id;
     struct departure *departures; /* by id */
     struct incoming *incoming;
@@ -44,6 +46,7 @@ struct peer {
     enum cause trouble;
     bool gone; /* for good, by that trouble */
     bool named;
+    uint8_t gaps;    /* that an ended pair has left, and the program has yet to hear of */
     uint32_t posted; /* receives from it alone */
     uint32_t users;  /* messages, and unread bytes of its pipe, that outlast the pair */
     struct pipe *pipe;
@@ -95,6 +98,15 @@ static inline void peer_unuse(struct peer *peer)
         peer_review(peer);
 }
 
+/* True once for each gap, when a new pair would lead past it. */
+static inline bool peer_take_gap(struct peer *peer, enum gap gap)
+{
+    bool ahead = peer->pair && peer->gaps & gap;
+    if (unlikely(ahead))
+        peer->gaps &= ~gap;
+    return ahead;
+}
+
 /* contact.c: the life of its pair. */
 
 /* Gives it a pair, unless it has one or is gone. Sets the last error. */
@@ -107,4 +119,4 @@ void peer_end(struct peer *peer, enum cause cause);
 /* Ends a request with an error that names the peer; `what` reads "send to". */
 void peer_fail(const struct peer *peer, struct local *local, enum cause cause, const char *what);
 /* The same for a call, with the peer's latest trouble. */
-int peer_fail_call(const struct peer *peer, const char *what);
+int peer_fail_call(const struct peer *peer, enum cause cause, const char *what);

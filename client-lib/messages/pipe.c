@@ -7,9 +7,7 @@
 struct pipe {
     uint8_t *ring; /* PIPE_WINDOW bytes, once any have come */
     uint64_t written, read;
-    uint32_t troubles;      /* the peer's, as far as the program knows of them */
-    uint32_t session;       /* the peer's, in which the last bytes came */
-    uint32_t known_session; /* the program has heard of the end of all earlier ones */
+    uint32_t troubles; /* the peer's, as far as the program knows of them */
 };
 
 struct pipe_shuttle {
@@ -21,7 +19,7 @@ struct pipe_shuttle {
 static struct pipe *pipe_of(struct peer *peer)
 {
     if (!peer->pipe && (peer->pipe = calloc(1, sizeof(*peer->pipe))))
-        *peer->pipe = (struct pipe){.troubles = peer->troubles, .known_session = peer->session};
+        peer->pipe->troubles = peer->troubles;
     return peer->pipe;
 }
 
@@ -48,9 +46,17 @@ bool pipe_take(struct peer *peer, const void *bytes, uint32_t count)
     memcpy(pipe->ring + at, bytes, first);
     memcpy(pipe->ring, (const uint8_t *)bytes + first, count - first);
     pipe->written += count;
-    pipe->session = peer->session;
     peer->users += unread == 0;
     return true;
+}
+
+void pipe_drop_unread(struct peer *peer)
+{
+    struct pipe *pipe = peer->pipe;
+    if (!pipe || pipe->read == pipe->written)
+        return;
+    pipe->read = pipe->written;
+    peer_unuse(peer);
 }
 
 /* Copies without consuming, and returns how much. */
@@ -70,7 +76,7 @@ static void consume(struct peer *peer, uint64_t bytes)
     struct pipe *pipe = peer->pipe;
     const struct account *account = &peer->accounts[CREDIT_PIPE];
     pipe->read += bytes;
-    if (pipe->session == peer->session)
+    if (peer->pair)
         credit_release(peer, CREDIT_PIPE, MIN(bytes, account->taken - account->released));
     if (peer->credit_due)
         outbox_pump(peer);
@@ -93,7 +99,7 @@ static uint64_t write_records(struct peer *peer, const struct payload *from)
             break;
         *header = (struct record_header){.kind = RECORD_PIPE};
         payload_read(from, sent, header + 1, bytes);
-        peer->promised = pair_commit(peer->pair, sizeof(*header) + bytes);
+        peer->piped = pair_commit(peer->pair, sizeof(*header) + bytes);
         pair_flush(peer->pair);
         sent += bytes;
     }
@@ -121,23 +127,14 @@ static int find_pipe(gpurdma_endpoint *endpoint, gpurdma_peer number, struct pee
         return peers_refuse(&endpoint->peers, number);
     if (!pipe_of(*peer))
         return fail_memory();
-    /* After a pair's end the stream may have a gap, so the program must hear of that before it goes on. */
+    /* The program hears why a pair has ended before another is tried. */
     return (*peer)->pipe->troubles == (*peer)->troubles ? peer_connect(*peer) : 0;
 }
 
-/* A new pair has begun without the program's doing, and the stream may have a gap before it. */
-static bool would_cross_a_gap(const struct peer *peer, enum action action)
-{
-    const struct pipe *pipe = peer->pipe;
-    bool reads_old_bytes = action >= GET && pipe->read < pipe->written && pipe->session != peer->session;
-    return peer->pair && pipe->known_session != peer->session && !reads_old_bytes;
-}
-
-static int report_trouble(struct peer *peer, enum action action)
+static int report(struct peer *peer, enum action action, enum cause cause)
 {
     peer->pipe->troubles = peer->troubles;
-    peer->pipe->known_session = peer->session;
-    return peer_fail_call(peer, action >= GET ? "pipe from" : "pipe to");
+    return peer_fail_call(peer, cause, action >= GET ? "pipe from" : "pipe to");
 }
 
 static int64_t try_action(gpurdma_endpoint *endpoint, gpurdma_peer number, enum action action,
@@ -147,8 +144,8 @@ static int64_t try_action(gpurdma_endpoint *endpoint, gpurdma_peer number, enum 
     int status = find_pipe(endpoint, number, &peer);
     if (status < 0)
         return status;
-    if (would_cross_a_gap(peer, action))
-        return report_trouble(peer, action);
+    if (peer_take_gap(peer, action >= GET ? GAP_GETS : GAP_PUTS))
+        return report(peer, action, CAUSE_GAP);
     struct pipe *pipe = peer->pipe;
     uint64_t bytes = act(peer, action, payload);
     if (bytes && peer->pair)
@@ -156,7 +153,7 @@ static int64_t try_action(gpurdma_endpoint *endpoint, gpurdma_peer number, enum 
     if (bytes || (action >= GET && pipe->read < pipe->written) ||
         (!peer->gone && pipe->troubles == peer->troubles))
         return (int64_t)bytes;
-    return report_trouble(peer, action);
+    return report(peer, action, peer->trouble);
 }
 
 struct attempt {

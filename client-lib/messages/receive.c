@@ -328,7 +328,7 @@ static bool probe_has_failed(struct probe *probe)
 {
     struct peer *from = peers_find(&probe->endpoint->peers, probe->key.peer);
     if (from && (from->gone || (probe->begun && from->troubles != probe->troubles)))
-        probe->status = peer_fail_call(from, "probe of");
+        probe->status = peer_fail_call(from, from->trouble, "probe of");
     else
         probe->status = find_source(probe->endpoint, probe->key.peer, &from);
     probe->troubles = from ? from->troubles : 0;

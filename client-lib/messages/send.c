@@ -166,7 +166,8 @@ bool sends_wind_down(struct peer *peer)
             send_end(send, CAUSE_CANCELLED);
     departure_cancel_unless(peer, is_worth_flushing);
     outbox_pump(peer);
-    bool delivered = list_empty(&peer->delivering) && peer->promised <= pair_delivered(peer->pair);
+    bool delivered =
+        list_empty(&peer->delivering) && MAX(peer->promised, peer->piped) <= pair_delivered(peer->pair);
     if (!delivered)
         pair_urge(peer->pair);
     return delivered && list_empty(&peer->queue) && !peer->departures;
@@ -247,6 +248,8 @@ static void enqueue(struct send *send)
     list_append(&peer->queue, &send->link);
     if (!peer->pair)
         send_end(send, peer->trouble ?: CAUSE_NO_MEMORY);
+    else if (peer_take_gap(peer, GAP_SENDS))
+        send_end(send, CAUSE_GAP);
     else if (payload_on_gpu(&send->payload) && send->payload.bytes <= WHOLE_MAX &&
              !(send->options.flags & GPURDMA_UNTIL_MATCHED) && prefetch_begin(send))
         return;
@@ -301,8 +304,8 @@ static inline __attribute__((always_inline)) bool send_at_once(struct progress *
 {
     struct send_options options = send_options_of(opts);
     struct whole_record *record;
-    if (unlikely(!peer->pair || !list_empty(&peer->queue) || !can_go_whole(peer, payload, options.flags) ||
-                 !local_is_at_hand(progress, opts) ||
+    if (unlikely(!peer->pair || peer->gaps & GAP_SENDS || !list_empty(&peer->queue) ||
+                 !can_go_whole(peer, payload, options.flags) || !local_is_at_hand(progress, opts) ||
                  !(record = pair_reserve(peer->pair, whole_bytes(payload, options.flags)))))
         return false;
     uint64_t position = write_whole(peer, record, payload, options, tag, opts ? opts->data : 0);

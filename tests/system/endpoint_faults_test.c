@@ -285,51 +285,90 @@ static void a_receive_that_fails_halfway_fails_its_send(void)
     parties_greet(&c.a, &c.b);
 }
 
-static int put_a_byte(const struct party *party)
+static int put_bytes(const struct party *party, char byte, size_t count)
 {
-    return (int)gpurdma_pipe_put(party->endpoint, party->other, &(struct gpurdma_range){"x", 1}, 1);
+    struct gpurdma_range from = {memset(scoped_alloc(count), byte, count), count};
+    return (int)gpurdma_pipe_put(party->endpoint, party->other, &from, 1);
 }
 
-static void put_and_echo(struct child *parent, const void *argument)
+static int get_bytes(const struct party *party, char *bytes, size_t count)
+{
+    return (int)gpurdma_pipe_get(party->endpoint, party->other, &(struct gpurdma_range){bytes, count}, 1);
+}
+
+static int send_nothing(const struct party *party, uint64_t tag, unsigned flags)
+{
+    return result_of(party->client, party_send(party, tag, NULL, 0, OPTS(.flags = flags)));
+}
+
+enum { PIPE_BYTES = 256 * KIB };
+
+static void sleep_through_a_restart(struct child *parent, const void *argument)
 {
     const struct errand *errand = argument;
     struct party self = party_beside(&(struct party){.client = client_open_socket(errand->socket)}, 0);
     must(gpurdma_peer_of(self.endpoint, &errand->parent, &self.other));
-    require(put_a_byte(&self) == 1);
-    must(result_of(self.client, party_send(&self, 1, NULL, 0, NULL)));
+    require(put_bytes(&self, 'o', KIB) == KIB);
+    must(send_nothing(&self, 1, 0));
     gpurdma_request pending = party_recv(&self, 1, NULL, 0, NULL);
     child_send(parent, &self.address, sizeof(self.address));
+    bool loses_a_send = child_hear(parent); /* the daemon is away by now */
+    if (loses_a_send)
+        must(send_nothing(&self, 4, GPURDMA_BUFFERED));
+    require(put_bytes(&self, 'l', 1) == 1);
+    child_tell(parent, 0);
+
     must_fail(EHOSTUNREACH, result_of(self.client, pending));
     must(result_of(self.client, party_recv(&self, 2, NULL, 0, NULL)));
-    must_fail(EHOSTUNREACH, put_a_byte(&self));
-    require(put_a_byte(&self) == 1);
-    must(result_of(self.client, party_send(&self, 3, NULL, 0, NULL)));
+    if (loses_a_send)
+        must_fail(EPIPE, send_nothing(&self, 3, GPURDMA_BUFFERED));
+    must_fail(EPIPE, put_bytes(&self, 'n', 1));
+    for (int left = PIPE_BYTES; left > 0;) /* all of the new credit, while the old bytes are unread */
+        left -= must(put_bytes(&self, 'n', (size_t)left));
+    must(send_nothing(&self, 3, 0));
+    must_fail(EPIPE, get_bytes(&self, (char[1]){0}, 1)); /* though no byte ever came */
     child_hear(parent);
 }
 
-static void a_program_that_slept_through_a_restart_comes_back(void)
+static void come_back_after_a_restart(bool loses_a_send)
 {
     struct daemon *daemon = daemon_start(NULL);
     struct party self = party_new(daemons[0], 0), other = {0};
     struct errand errand = {.parent = self.address};
     snprintf(errand.socket, sizeof(errand.socket), "%s", daemon->socket);
-    struct child *child = child_start(put_and_echo, &errand, sizeof(errand), NULL);
+    struct child *child = child_start(sleep_through_a_restart, &errand, sizeof(errand), NULL);
     child_receive(child, &other.address, sizeof(other.address));
     self.other = party_peer(&self, &other);
     gpurdma_request pending = party_recv(&self, 3, NULL, 0, NULL);
+    daemon_stop_for_restart(daemon);
+    child_tell(child, loses_a_send);
+    child_hear(child);
     freeze(child->pid);
-    daemon_restart(daemon);
+    daemon_start_again(daemon);
     expect_failure(&self, pending, EOWNERDEAD, NAMED);
 
     thaw(child->pid);
-    wait_until(result_of(self.client, party_send(&self, 2, NULL, 0, NULL)) == 0);
+    wait_until(send_nothing(&self, 2, 0) == 0);
     must(result_of(self.client, party_recv(&self, 3, NULL, 0, NULL)));
-    char bytes[2];
-    struct gpurdma_range into = {bytes, sizeof(bytes)};
-    must_fail(EOWNERDEAD, (int)gpurdma_pipe_get(self.endpoint, self.other, &into, 1));
-    require(gpurdma_pipe_get(self.endpoint, self.other, &into, 1) == 2);
+    char *bytes = scoped_alloc(PIPE_BYTES + 2);
+    must_fail(EPIPE, get_bytes(&self, bytes, 1));
+    expect_text(gpurdma_last_error(), "agree with the peer");
+    assert_int_equal(get_bytes(&self, bytes, PIPE_BYTES + 1), PIPE_BYTES);
+    assert_int_equal(strspn(bytes, "n"), PIPE_BYTES);
+    must_fail(EPIPE, put_bytes(&self, 'n', 1));
+    assert_int_equal(put_bytes(&self, 'n', 1), 1);
     child_tell(child, 0);
     child_finish(child);
+}
+
+static void a_program_that_slept_through_a_restart_comes_back(void)
+{
+    come_back_after_a_restart(false);
+}
+
+static void a_buffered_send_that_was_lost_fails_the_next(void)
+{
+    come_back_after_a_restart(true);
 }
 
 static void a_silent_node_is_reported_and_comes_back(void)
@@ -384,6 +423,7 @@ int main(int argc, char **argv)
         CASE_IN(deregistering_fails_no_message, receivers),
         CASE(a_receive_that_fails_halfway_fails_its_send),
         CASE(a_program_that_slept_through_a_restart_comes_back),
+        CASE(a_buffered_send_that_was_lost_fails_the_next),
         CASE(a_silent_node_is_reported_and_comes_back),
         CASE(neighbours_need_no_daemon),
     };

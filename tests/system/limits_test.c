@@ -70,6 +70,7 @@ static void sizes_of_regions(void)
     int sparse = scoped_fd(shm_create("sparse", largest));
     expect_reply(raw_register(raw, REGION_SPEC(1, largest, .shared = true), &sparse, 1), EDQUOT,
                  "MiB in all");
+    need_address_space();
     must(raw_register(raw, REGION_SPEC(1, MIB * MIB, .shared = true), &sparse, 1)->status);
 }
 

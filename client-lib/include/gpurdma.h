@@ -36,7 +36,7 @@
  *   ENOSPC           a file's disk or quota is full             with more room     no
  *   ENODATA          a file is shorter than its region          no                 no
  *   EMSGSIZE         a message was longer than its buffer       no                 no
- *   EPIPE            buffered sends or a pipe's bytes were lost once both agree    no
+ *   EPIPE            buffered sends or a pipe's bytes were lost once both agree    only if flagged
  *   EEXIST           the name is taken                          with another name  no
  *   ENOENT           nobody has published the name              yes                no
  *   EPROTO           a daemon or a peer broke the protocol      no                 only if flagged

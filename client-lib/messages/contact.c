@@ -16,6 +16,7 @@ void peer_adopt(struct peer *peer, struct pair *pair)
     peer->interruptions = peer->promised = peer->piped = 0;
     peer->gone = peer->greeted = peer->heard = false;
     peer->credit_due = true;
+    peer->gaps |= peer->open_gaps;
     pipe_drop_unread(peer);
     peer_review(peer);
     outbox_pump(peer);
@@ -56,7 +57,7 @@ void peer_end(struct peer *peer, enum cause cause)
 {
     struct pair *pair = peer->pair;
     sends_confirm(peer);
-    peer->gaps |= gaps_left(peer, cause);
+    peer->open_gaps = gaps_left(peer, cause);
     peer->pair = NULL;
     peer->session++;
     arrivals_orphan(peer);

@@ -46,9 +46,10 @@ struct peer {
     enum cause trouble;
     bool gone; /* for good, by that trouble */
     bool named;
-    uint8_t gaps;    /* that an ended pair has left, and the program has yet to hear of */
-    uint32_t posted; /* receives from it alone */
-    uint32_t users;  /* messages, and unread bytes of its pipe, that outlast the pair */
+    uint8_t open_gaps; /* that its last pair has left */
+    uint8_t gaps;      /* that a later pair has crossed, and the program has yet to hear of */
+    uint32_t posted;   /* receives from it alone */
+    uint32_t users;    /* messages, and unread bytes of its pipe, that outlast the pair */
     struct pipe *pipe;
     struct list departed;
     struct gpurdma_address address;
@@ -98,13 +99,12 @@ static inline void peer_unuse(struct peer *peer)
         peer_review(peer);
 }
 
-/* True once for each gap, when a new pair would lead past it. */
+/* True once for each gap. */
 static inline bool peer_take_gap(struct peer *peer, enum gap gap)
 {
-    bool ahead = peer->pair && peer->gaps & gap;
-    if (unlikely(ahead))
-        peer->gaps &= ~gap;
-    return ahead;
+    bool unheard = peer->gaps & gap;
+    peer->gaps &= ~gap;
+    return unheard;
 }
 
 /* contact.c: the life of its pair. */

@@ -285,9 +285,12 @@ static void a_receive_that_fails_halfway_fails_its_send(void)
     parties_greet(&c.a, &c.b);
 }
 
+enum { PIPE_BYTES = 256 * KIB };
+
 static int put_bytes(const struct party *party, char byte, size_t count)
 {
-    struct gpurdma_range from = {memset(scoped_alloc(count), byte, count), count};
+    static char bytes[PIPE_BYTES];
+    struct gpurdma_range from = {memset(bytes, byte, count), count};
     return (int)gpurdma_pipe_put(party->endpoint, party->other, &from, 1);
 }
 
@@ -300,8 +303,6 @@ static int send_nothing(const struct party *party, uint64_t tag, unsigned flags)
 {
     return result_of(party->client, party_send(party, tag, NULL, 0, OPTS(.flags = flags)));
 }
-
-enum { PIPE_BYTES = 256 * KIB };
 
 static void sleep_through_a_restart(struct child *parent, const void *argument)
 {
@@ -332,7 +333,8 @@ static void sleep_through_a_restart(struct child *parent, const void *argument)
 
 static void come_back_after_a_restart(bool loses_a_send)
 {
-    struct daemon *daemon = daemon_start(NULL);
+    struct daemon *daemon =
+        daemon_start(&(struct daemon_options){.arguments = WORDS("--restart-wait", "60s")});
     struct party self = party_new(daemons[0], 0), other = {0};
     struct errand errand = {.parent = self.address};
     snprintf(errand.socket, sizeof(errand.socket), "%s", daemon->socket);
@@ -350,15 +352,20 @@ static void come_back_after_a_restart(bool loses_a_send)
     thaw(child->pid);
     wait_until(send_nothing(&self, 2, 0) == 0);
     must(result_of(self.client, party_recv(&self, 3, NULL, 0, NULL)));
+    must_fail(EPIPE, put_bytes(&self, 'n', 1));
+    assert_int_equal(put_bytes(&self, 'n', 1), 1);
+
+    /* The gap is still reported once the new pair has ended too. */
+    pending = party_recv(&self, 3, NULL, 0, NULL);
+    child_tell(child, 0);
+    child_finish(child);
+    expect_failure(&self, pending, EOWNERDEAD, NAMED);
     char *bytes = scoped_alloc(PIPE_BYTES + 2);
     must_fail(EPIPE, get_bytes(&self, bytes, 1));
     expect_text(gpurdma_last_error(), "agree with the peer");
     assert_int_equal(get_bytes(&self, bytes, PIPE_BYTES + 1), PIPE_BYTES);
     assert_int_equal(strspn(bytes, "n"), PIPE_BYTES);
-    must_fail(EPIPE, put_bytes(&self, 'n', 1));
-    assert_int_equal(put_bytes(&self, 'n', 1), 1);
-    child_tell(child, 0);
-    child_finish(child);
+    must_fail(EOWNERDEAD, get_bytes(&self, bytes, 1));
 }
 
 static void a_program_that_slept_through_a_restart_comes_back(void)

@@ -107,8 +107,9 @@ struct gpurdma_message {
 /* Any two endpoints also have a pipe: an ordered stream of bytes in each direction, apart from their
  * messages. These never wait for the peer. They return how many bytes they took or gave, which may be 0, or a
  * negative errno once the peer is gone and, for a get, all its bytes have been read. An unreachable peer is
- * reported once, and the stream goes on when it is back. If it cannot, because one side took the other for
- * dead, unread bytes are dropped, a put and a get each fail once with -EPIPE, and a new stream begins. */
+ * reported once, and the stream goes on when it is back. If it cannot, because one side refused the other
+ * or took it for dead, unread bytes are dropped, a put and a get each fail once with -EPIPE, and a new stream
+ * begins. */
 int64_t gpurdma_pipe_put(gpurdma_endpoint *endpoint, gpurdma_peer to, const struct gpurdma_range *buffers,
                          size_t count);
 int64_t gpurdma_pipe_get(gpurdma_endpoint *endpoint, gpurdma_peer from, const struct gpurdma_range *buffers,

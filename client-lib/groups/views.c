@@ -130,6 +130,24 @@ static void map_window(gpurdma_group *group, const struct window *window, const 
     view->size = window->on_gpu ? window->export.size : window->size;
 }
 
+static void fetch_and_map(gpurdma_group *group, const struct window *window, struct view *view)
+{
+    size_t count = window->on_gpu ? window->export.chunk_count : 1;
+    if (count > GPU_EXPORT_CHUNKS_MAX)
+        return;
+    int fds[GPU_EXPORT_CHUNKS_MAX];
+    int status = count > 0 ? deposit_fetch(group->client, &window->secret, fds, count) : 0;
+    if (status == -ENOENT)
+        group->run.verdict |= DEPOSIT_LOST;
+    else if (status < 0)
+        failure_set(&group->windows.failure, CAUSE_NO_PATH, "%s", gpurdma_last_error());
+    if (status < 0)
+        return;
+    map_window(group, window, fds, view);
+    for (size_t i = 0; i < count; i++)
+        close(fds[i]);
+}
+
 static void open_view(gpurdma_group *group, unsigned local, const struct place *place)
 {
     unsigned slot = (unsigned)place->window;
@@ -138,23 +156,14 @@ static void open_view(gpurdma_group *group, unsigned local, const struct place *
         return;
     view->id = place->id;
     struct window window = group->mates[local].page->windows[slot];
-    __atomic_thread_fence(__ATOMIC_ACQUIRE); /* the copy is whole if the id still stands after it */
-    size_t count = window.on_gpu ? window.export.chunk_count : 1;
-    if (window_id(group, local, slot) != place->id || count > GPU_EXPORT_CHUNKS_MAX)
-        return;
-    int fds[GPU_EXPORT_CHUNKS_MAX];
-    int status = count > 0 ? deposit_fetch(group->client, &window.secret, fds, count) : 0;
-    if (status == -ENOENT)
-        group->run.verdict |= DEPOSIT_LOST;
-    else if (status < 0)
-        failure_set(&group->windows.failure, CAUSE_NO_PATH, "%s", gpurdma_last_error());
-    if (status < 0)
-        return;
-    map_window(group, &window, fds, view);
-    if (view->import)
+    if (window.on_gpu)
         count_import(group, local, slot, 1);
-    for (size_t i = 0; i < count; i++)
-        close(fds[i]);
+    /* If the id still stands after this, the copy is whole, and an owner that retires it sees the count. */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    if (window_id(group, local, slot) == place->id)
+        fetch_and_map(group, &window, view);
+    if (window.on_gpu && !view->import)
+        count_import(group, local, slot, -1);
 }
 
 static bool lacks_view(const gpurdma_group *group, unsigned local, const struct place *place)

@@ -81,7 +81,7 @@ void window_retire(gpurdma_group *group, unsigned slot)
     if (opening->region == group->windows.input_region)
         group->windows.input_region = NULL;
     *opening = (struct opening){0};
-    if (__atomic_exchange_n(&group->page->windows[slot].id, 0, __ATOMIC_RELEASE)) {
+    if (__atomic_exchange_n(&group->page->windows[slot].id, 0, __ATOMIC_SEQ_CST)) {
         group->windows.draining |= 1ULL << slot;
         mates_alert(group, ALERT_RETIRED);
     }
@@ -269,7 +269,7 @@ static bool is_drained(gpurdma_group *group)
     uint64_t held = 0;
     for (unsigned local = 0; group->windows.draining && local < group->mate_count; local++)
         if (!group->members[group->mates[local].rank].left)
-            held |= __atomic_load_n(&group->mates[local].page->held[group->local], __ATOMIC_ACQUIRE);
+            held |= __atomic_load_n(&group->mates[local].page->held[group->local], __ATOMIC_SEQ_CST);
     return !(group->windows.draining &= held);
 }
 

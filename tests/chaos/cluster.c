@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include "tests/chaos/verdict.h"
 #include "tests/chaos/worker.h"
 
 #define RANKS_MIN 2
@@ -66,6 +67,8 @@ struct cluster *cluster_start(uint64_t seed)
     cluster->board->has_gpu = !gpu_problem();
     for (unsigned i = 0; i < NODES; i++)
         start_node(cluster, i);
+    for (unsigned seat = 0; seat < SEATS; seat++)
+        cluster->violations[seat] = scratch_file(scoped_text("violations-%u", seat), "");
     return cluster;
 }
 
@@ -84,18 +87,41 @@ void cluster_fill_seat(struct cluster *cluster, unsigned seat)
     struct worker_plan plan = {.life = life->number};
     snprintf(plan.board, sizeof(plan.board), "%s", cluster->board_path);
     life->last_seen[LENDING] = clock_now(); /* until that thread takes over */
-    cluster->workers[seat] = child_start(worker_main, &plan, sizeof(plan), NULL);
+    cluster->workers[seat] =
+        child_start(worker_main, &plan, sizeof(plan),
+                    WORDS(scoped_text("CUDA_DOUBLE_VIOLATIONS=%s", cluster->violations[seat])));
     cluster->workers[seat]->process->name = scoped_text("worker %u", life->number);
     life->pid = cluster->workers[seat]->pid;
     cluster->board->seats[seat] = life->number;
+}
+
+/* A group does not wait long for a frozen rank to close its imports. Nothing else breaks a rule of CUDA. */
+static void judge_violations(struct cluster *cluster, unsigned seat)
+{
+    const struct life *life = cluster_life(cluster, seat);
+    uint64_t mark = cleanup_mark();
+    char *line = file_text(cluster->violations[seat]) + cluster->violations_read[seat];
+    for (char *end; (end = strchr(line, '\n')); line = end + 1) {
+        *end = '\0';
+        if (!strstr(line, "freed before its importer") || !verdict_mate_was_frozen(cluster->board, life))
+            fail_because("no fault explains this of worker %u on node %u: %s", life->number, life->node,
+                         line);
+        cluster->violations_read[seat] += (size_t)(end + 1 - line);
+        cluster->board->errors_explained++;
+    }
+    cleanup_to(mark);
 }
 
 bool cluster_reap(struct cluster *cluster, unsigned seat)
 {
     struct child *worker = cluster->workers[seat];
     struct life *life = cluster_life(cluster, seat);
-    if (!worker || !process_has_ended(worker->process))
-        return !worker;
+    if (!worker)
+        return true;
+    bool has_ended = process_has_ended(worker->process);
+    judge_violations(cluster, seat);
+    if (!has_ended)
+        return false;
     int status = worker->process->status;
     if (!(life->leaving && status == 0) && !(life->doomed && status == 128 + SIGKILL))
         fail_because("worker %u on node %u has ended with status %d:\n%s", life->number, life->node, status,

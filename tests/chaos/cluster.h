@@ -19,6 +19,8 @@ struct cluster {
     uint64_t random;
     unsigned lives;
     struct node nodes[NODES];
+    const char *violations[SEATS]; /* what the CUDA double has against the seat's workers */
+    size_t violations_read[SEATS];
     struct child *workers[SEATS]; /* NULL while the seat is empty */
 };
 

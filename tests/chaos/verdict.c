@@ -181,6 +181,20 @@ bool verdict_anything_struck(struct board *board, const struct parties *parties,
     return lost_a_party(parties, false) || find(&inquiry, ANY_KIND, inquiry.nodes).count;
 }
 
+bool verdict_mate_was_frozen(struct board *board, const struct life *self)
+{
+    uint64_t now = clock_now();
+    unsigned count = board->fault_count;
+    for (unsigned i = count - MIN(count, FAULTS_SEARCHED); i < count; i++) {
+        const struct fault *fault = board_fault(board, i);
+        uint64_t ended = fault->ended ?: now;
+        if (fault->kind == FAULT_CLIENT_FROZEN && fault->node == self->node && fault->life != self->number &&
+            ended + AFTERMATH > now && ended > fault->began + BREATH)
+            return true;
+    }
+    return false;
+}
+
 uint64_t verdict_plain_silence_ms(struct board *board, const struct life *self, const struct life *other,
                                   uint64_t since, uint64_t until)
 {

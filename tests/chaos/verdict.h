@@ -15,6 +15,8 @@ bool verdict_explains(struct board *board, const struct parties *parties, int st
 /* The same for a client that cannot open, or a rank that is late. */
 bool verdict_daemon_was_away(struct board *board, const struct life *self, uint64_t since);
 bool verdict_anything_struck(struct board *board, const struct parties *parties, uint64_t since);
+/* Whether another client of its node has just been frozen for so long that a group would not wait for it. */
+bool verdict_mate_was_frozen(struct board *board, const struct life *self);
 /* For how long the other's daemon was frozen within this time, if nothing else struck either of the two. */
 uint64_t verdict_plain_silence_ms(struct board *board, const struct life *self, const struct life *other,
                                   uint64_t since, uint64_t until);

@@ -15,7 +15,8 @@
 struct settings {
     long version, gpus, memory_mib, bar1_mib;
     long dmabuf, ipc, ipc_any_user, vmm, peer, orphans_fault, leaks;
-    long latency_us, copy_delay_us, sm_delay_us, close_delay_us, queue_depth, one_queue, fault_after;
+    long latency_us, copy_delay_us, sm_delay_us, open_delay_us, close_delay_us, queue_depth, one_queue,
+        fault_after;
     const char *visible, *attributes, *missing, *fail, *turns, *fault_file, *exclusive, *violations, *trace;
 };
 

@@ -192,6 +192,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pdptr, CUipcMemHandle handle, unsigned 
         return CUDA_ERROR_OUT_OF_MEMORY;
     range->import.opens++;
     *pdptr = range->at.start;
+    if (settings()->open_delay_us)
+        pause_unlocked((uint64_t)settings()->open_delay_us);
     return CUDA_SUCCESS;
 }
 

@@ -41,6 +41,7 @@ static void load(void)
         .latency_us = number("CUDA_DOUBLE_LATENCY_US", 200),
         .copy_delay_us = number("CUDA_DOUBLE_COPY_DELAY_US", 0),
         .sm_delay_us = number("CUDA_DOUBLE_SM_DELAY_US", 0),
+        .open_delay_us = number("CUDA_DOUBLE_OPEN_DELAY_US", 0),
         .close_delay_us = number("CUDA_DOUBLE_CLOSE_DELAY_US", 0),
         .queue_depth = number("CUDA_DOUBLE_QUEUE_DEPTH", 1024),
         .one_queue = number("CUDA_DOUBLE_ONE_QUEUE", 0),

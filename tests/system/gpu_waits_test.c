@@ -178,14 +178,92 @@ static void a_starved_thread_closes_an_import(void)
     child_finish(late);
 }
 
+struct leaver {
+    char socket[256];
+    int rank;
+};
+
+/* Begins an allreduce and, when told to, closes the group and frees the buffer. */
+static void reduce_and_leave(struct child *parent, const void *argument)
+{
+    const struct leaver *leaver = argument;
+    gpurdma_client *client = client_open_socket(leaver->socket);
+    struct buffer *gpu = buffer_new(client, MEMORY_GPU, SIZE, 1);
+    gpurdma_group *group;
+    must(gpurdma_group_join(client, "leavers", leaver->rank, 2, NULL, &group));
+    gpurdma_request request = allreduce(group, gpu, NULL);
+    if (child_hear(parent)) {
+        must(result_of(client, request));
+        child_tell(parent, 0);
+        child_hear(parent);
+    }
+    gpurdma_group_close(group);
+    buffer_free(gpu);
+}
+
+static struct child *start_leaver(const struct daemon *daemon, int rank, const char *const *environment)
+{
+    struct leaver leaver = {.rank = rank};
+    snprintf(leaver.socket, sizeof(leaver.socket), "%s", daemon->socket);
+    return child_start(reduce_and_leave, &leaver, sizeof(leaver), environment);
+}
+
+static void leave(struct child *leaver)
+{
+    child_tell(leaver, 0);
+    child_finish(leaver);
+}
+
+static void memory_outlasts_an_import_that_is_being_opened(void)
+{
+    need_double();
+    const struct daemon *daemon = local_daemon(NULL);
+    const char *trace = scratch_file("trace", ""), *violations = scratch_file("violations", "");
+    struct child *owner =
+        start_leaver(daemon, 0, WORDS(scoped_text("CUDA_DOUBLE_VIOLATIONS=%s", violations)));
+    struct child *importer = start_leaver(
+        daemon, 1, WORDS("CUDA_DOUBLE_OPEN_DELAY_US=200000", scoped_text("CUDA_DOUBLE_TRACE=%s", trace)));
+    wait_until(count_in_file(trace, "cuIpcOpenMemHandle") > 0);
+    leave(owner);
+    leave(importer);
+    assert_string_equal(file_text(violations), "");
+}
+
+/* The one case in which memory goes before its import: see docs/collectives.md. */
+static void a_frozen_importer_is_not_waited_for(void)
+{
+    need_double();
+    const struct daemon *daemon = local_daemon(NULL);
+    const char *violations = scratch_file("violations", "");
+    struct child *owner =
+        start_leaver(daemon, 0, WORDS(scoped_text("CUDA_DOUBLE_VIOLATIONS=%s", violations)));
+    struct child *importer = start_leaver(daemon, 1, NULL);
+    child_tell(owner, 1);
+    child_tell(importer, 1);
+    child_hear(owner);
+    child_hear(importer);
+    freeze(importer->pid);
+    leave(owner);
+    thaw(importer->pid);
+    leave(importer);
+    expect_text(file_text(violations), "freed before its importer");
+    assert_int_equal(count_in_file(violations, "VIOLATION"),
+                     count_in_file(violations, "freed before its importer"));
+}
+
 #define IN_A_CHILD(body) CASE_WITH(#body, in_a_child, (const void *)(body))
 
 int main(int argc, char **argv)
 {
     const struct test_case cases[] = {
-        IN_A_CHILD(close_beside_a_held_stream),        IN_A_CHILD(close_beside_a_waiting_kernel),
-        IN_A_CHILD(load_kernels_beside_a_held_stream), IN_A_CHILD(register_beside_a_held_stream),
-        IN_A_CHILD(register_beside_a_capture),         CASE(a_starved_thread_closes_an_import),
+        IN_A_CHILD(close_beside_a_held_stream),
+        IN_A_CHILD(close_beside_a_waiting_kernel),
+        IN_A_CHILD(load_kernels_beside_a_held_stream),
+        IN_A_CHILD(register_beside_a_held_stream),
+        IN_A_CHILD(register_beside_a_capture),
+        CASE(a_starved_thread_closes_an_import),
+        CASE(memory_outlasts_an_import_that_is_being_opened),
+        CASE(a_frozen_importer_is_not_waited_for),
     };
     use_one_hardware_queue();
     return run_cases(cases, ARRAY_SIZE(cases), argc, argv);

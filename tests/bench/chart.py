@@ -8,7 +8,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/performance.md"
 PEERS = {"UCX": "#2b6cb0", "Open MPI": "#b7791f", "NIXL": "#2f855a", "Mooncake": "#805ad5"}
-TICKS = (0.5, 1, 2, 5, 10, 20, 50, 100)
+TICKS = (0.5, 1, 2, 5, 10, 20, 50, 100, 200)
 WIDTH, LEFT, RIGHT, TOP, ROW = 860, 370, 60, 62, 20
 
 

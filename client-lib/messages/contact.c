@@ -66,7 +66,10 @@ void peer_end(struct peer *peer, enum cause cause)
     outbox_empty(peer);
     peer->users++;
     peer_interrupt(peer, cause);
-    pair_close(pair);
+    if (peer->endpoint->closing && pair_delivered(pair) < MAX(peer->promised, peer->piped))
+        pair_leave(pair);
+    else
+        pair_close(pair);
     /* The other side takes this one for gone until it hears from it. */
     if (cause == CAUSE_PAIR_LOST && !peer->endpoint->closing)
         peer_connect(peer);

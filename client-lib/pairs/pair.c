@@ -195,17 +195,28 @@ void pair_free(struct pair_state *state)
     free(state);
 }
 
-void pair_close(struct pair *pair)
+/* Returns whether the daemon still has it. */
+static bool let_go(struct pair_state *state)
 {
-    struct pair_state *state = state_of(pair);
     if (state->kind != PAIR_MIRRORED || shared_load(&state->words->mirror.ended)) {
         pair_free(state);
-        return;
+        return false;
     }
     tdelete(&state->address, &state->port->by_address, compare_addresses);
     port_unwatch(state);
     state->closed = true;
-    slot_close(state, CAUSE_ENDPOINT_GONE);
+    return true;
+}
+
+void pair_close(struct pair *pair)
+{
+    if (let_go(state_of(pair)))
+        slot_close(state_of(pair), CAUSE_ENDPOINT_GONE);
+}
+
+void pair_leave(struct pair *pair)
+{
+    let_go(state_of(pair));
 }
 
 void pair_break(struct pair *pair)

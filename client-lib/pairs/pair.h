@@ -71,6 +71,8 @@ void port_set_full(struct port *port, bool full);
 int pair_connect(struct port *port, const struct gpurdma_address *address, struct pair **pair);
 /* Frees a pair, and ends it for the other side if it has not ended. */
 void pair_close(struct pair *pair);
+/* The same for a port that is about to close, after which the daemon goes on delivering what was written. */
+void pair_leave(struct pair *pair);
 /* Ends a pair whose records make no sense, with CAUSE_PROTOCOL. Nothing more is read from it. */
 void pair_break(struct pair *pair);
 

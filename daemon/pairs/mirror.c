@@ -34,6 +34,10 @@ void mirror_free(struct mirror *mirror)
 
 void mirror_end(struct mirror *mirror, enum cause cause)
 {
+    struct pairs *pairs = mirror->port->node->pairs;
+    if (mirror->arrived)
+        pairs->ended[pairs->ended_count++ % ENDED_PAIRS_KEPT] =
+            (struct ended_pair){mirror->nonce, mirror->their_nonce, mirror->arrived};
     end_slot(mirror->port, mirror->slot, mirror->words, cause);
     mirror_free(mirror);
 }

@@ -13,6 +13,13 @@
 #define PORT_DESCRIPTORS 2
 #define MIRROR_BYTES (2 * PAIR_RING_BYTES) /* against a tenant's quota */
 
+#define ENDED_PAIRS_KEPT 1024U
+
+/* For a peer that has missed the end, and with it the last acknowledgement. */
+struct ended_pair {
+    uint64_t nonce, their_nonce, arrived;
+};
+
 struct pairs {
     struct endpoint_address address; /* all but the endpoint's id */
     struct failure no_address;       /* why there can be no ports */
@@ -22,6 +29,8 @@ struct pairs {
     struct mirror *by_handle;
     struct endpoint_id closed[CLOSED_PORTS_KEPT];
     uint64_t closed_count;
+    struct ended_pair ended[ENDED_PAIRS_KEPT];
+    uint64_t ended_count;
     uint64_t frame[FRAME_LENGTH_MAX / sizeof(uint64_t)]; /* the one being filled */
 };
 

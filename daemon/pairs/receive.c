@@ -110,9 +110,18 @@ static struct mirror *find_by_addresses(struct node *node, const struct pair_ope
     return mirror;
 }
 
+static uint64_t arrived_before_end(const struct pairs *pairs, const struct pair_opening *opening)
+{
+    for (size_t i = 0; opening->to_nonce && i < MIN(pairs->ended_count, ENDED_PAIRS_KEPT); i++)
+        if (pairs->ended[i].nonce == opening->to_nonce && pairs->ended[i].their_nonce == opening->from_nonce)
+            return pairs->ended[i].arrived;
+    return 0;
+}
+
 static void answer_with_end(struct lane *lane, const struct pair_opening *opening, enum cause cause)
 {
-    struct pair_opening end = {{ENTRY_END, .cause = (uint16_t)cause, .handle = opening->from_handle},
+    struct pair_opening end = {{ENTRY_END, .cause = (uint16_t)cause, .handle = opening->from_handle,
+                                .arrived = arrived_before_end(lane->link->node->pairs, opening)},
                                .from = opening->to,
                                .to = opening->from};
     send_entry(lane, &end.entry, sizeof(end));

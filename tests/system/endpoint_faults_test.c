@@ -262,17 +262,23 @@ __attribute__((no_sanitize("thread"), noinline)) static bool has_begun_to_fill(c
     return *target;
 }
 
-/* All of the message is in the sender's ring, so its last bytes still arrive. */
-static void a_receive_that_fails_halfway_fails_its_send(void)
+static struct couple couple_behind(struct relay *relay)
 {
-    const size_t bytes = 200 * KIB;
-    struct daemon_options options = {.arguments = WORDS("--peer-timeout", "30000")};
-    struct relay *relay = relay_start();
+    struct daemon_options options = {.arguments = WORDS("--peer-timeout", "60s", "--interfaces", "none")};
     struct couple c = couple_on(daemon_start(&options), daemon_start_behind(relay, &options), 0);
     must(result_of(c.a.client,
                    party_send(&c.a, 2, "early", 5, NULL))); /* so that it dials, through the relay */
     must(result_of(c.b.client, party_recv(&c.b, 2, scoped_alloc(5), 5, NULL)));
     parties_greet(&c.a, &c.b);
+    return c;
+}
+
+/* All of the message is in the sender's ring, so its last bytes still arrive. */
+static void a_receive_that_fails_halfway_fails_its_send(void)
+{
+    const size_t bytes = 200 * KIB;
+    struct relay *relay = relay_start();
+    struct couple c = couple_behind(relay);
     uint8_t *source = memset(scoped_alloc(bytes), 1, bytes), *target = scoped_alloc(bytes);
     gpurdma_request receive = party_recv(&c.b, 1, target, bytes, NULL);
     relay_stall_after(relay, bytes / 2);
@@ -283,6 +289,48 @@ static void a_receive_that_fails_halfway_fails_its_send(void)
     relay_stall(relay, false);
     must_fail(ECANCELED, result_of(c.a.client, send));
     parties_greet(&c.a, &c.b);
+}
+
+static void drop_what_is_held(struct relay *relay)
+{
+    relay_cut(relay);
+    relay_stall(relay, false);
+}
+
+static void a_buffered_send_outlasts_a_close_in_an_outage(void)
+{
+    struct relay *relay = relay_start();
+    struct couple c = couple_behind(relay);
+    char *bytes = scoped_alloc(5);
+    gpurdma_request receive = party_recv(&c.b, 1, bytes, 5, NULL);
+    relay_stall(relay, true);
+    must(result_of(c.a.client, party_send(&c.a, 1, "last", 5, OPTS(.flags = GPURDMA_BUFFERED))));
+    gpurdma_endpoint_close(c.a.endpoint);
+    wait_until(daemon_number(c.a.daemon, "clients") > 0); /* a call, by which the daemon has seen the close */
+    drop_what_is_held(relay);
+    must(result_of(c.b.client, receive));
+    assert_string_equal(bytes, "last");
+    must_fail(EOWNERDEAD, result_of(c.b.client, party_recv(&c.b, 1, NULL, 0, NULL)));
+}
+
+static void a_send_succeeds_though_its_receivers_last_word_is_lost(void)
+{
+    struct relay *relay = relay_start();
+    struct couple c = couple_behind(relay);
+    gpurdma_request receive = party_recv(&c.b, 1, NULL, 0, NULL);
+    /* The message waits in the socket of a frozen daemon, whose answers then meet the stall. */
+    freeze(c.b.daemon->pid);
+    uint64_t before = relay_state(relay).bytes;
+    static char bytes[4 * KIB];
+    gpurdma_request send = party_send(&c.a, 1, bytes, sizeof(bytes), NULL);
+    wait_until(relay_state(relay).bytes > before + sizeof(bytes) + 64);
+    relay_stall(relay, true);
+    thaw(c.b.daemon->pid);
+    must_fail(EMSGSIZE, result_of(c.b.client, receive));
+    gpurdma_endpoint_close(c.b.endpoint);
+    wait_until(daemon_number(c.b.daemon, "clients") > 0);
+    drop_what_is_held(relay);
+    must(result_of(c.a.client, send));
 }
 
 enum { PIPE_BYTES = 256 * KIB };
@@ -429,6 +477,8 @@ int main(int argc, char **argv)
         CASE_IN(deregistering_fails_no_message, senders),
         CASE_IN(deregistering_fails_no_message, receivers),
         CASE(a_receive_that_fails_halfway_fails_its_send),
+        CASE(a_buffered_send_outlasts_a_close_in_an_outage),
+        CASE(a_send_succeeds_though_its_receivers_last_word_is_lost),
         CASE(a_program_that_slept_through_a_restart_comes_back),
         CASE(a_buffered_send_that_was_lost_fails_the_next),
         CASE(a_silent_node_is_reported_and_comes_back),
